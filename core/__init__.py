@@ -1,0 +1,1 @@
+"""What every layer shares: threats, the model contract, registries, seeds and errors."""

@@ -1,0 +1,114 @@
+"""The model contract: a module that maps float NCHW images in [0, 1] to logits.
+
+A model may add any of these, and attacks will use them:
+
+- `randomized = True`: it draws random numbers in evaluation mode (found anyway, but then with a warning);
+- `surrogate(x)`: differentiable logits that stand in for a decision rule without useful gradients;
+- `logit_draws(x, draws)`: logits (draws, B, K) of a randomised model, where sharing work between draws is cheaper.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rvbench.core.errors import UserError
+
+
+class Ensemble(nn.Module):
+    """Members that vote by their mean probability. Subclasses may override `combine` with another rule."""
+
+    members_classify = True  # false where a member's outputs are not class logits
+
+    def __init__(self, members: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+
+    def member_logits(self, x: Tensor) -> Tensor:
+        """Shape (M, B, K)."""
+        return torch.stack([member(x) for member in self.members])
+
+    def combine(self, member_logits: Tensor) -> Tensor:
+        return log_mean_probability(member_logits)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.combine(self.member_logits(x))
+
+
+class Guarded(nn.Module):
+    """A classifier behind a detector. Calling it gives the classifier's logits alone."""
+
+    def guarded(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits (B, K) and alarm (B,). An input is rejected when its alarm is above 0."""
+        raise NotImplementedError
+
+    def guarded_surrogate(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The same with an alarm that has a gradient, on a scale of about 1, for attacks to search on."""
+        return self.guarded(x)
+
+
+def log_mean_probability(member_logits: Tensor) -> Tensor:
+    return member_logits.float().log_softmax(-1).logsumexp(0) - math.log(len(member_logits))
+
+
+def as_logits(output: Any, batch: int) -> Tensor:
+    """The (B, K) scores inside whatever a model returns, in float32 unless they are float64."""
+    if isinstance(output, Mapping):
+        output = next(iter(output.values())) if len(output) == 1 else output.get("logits", output)
+    elif hasattr(output, "logits"):
+        output = output.logits
+    elif isinstance(output, tuple | list):
+        output = _only_scores(output, batch)
+    if not isinstance(output, Tensor):
+        raise UserError(
+            f"The model returned a {type(output).__name__} without logits. Return a tensor, a tuple that starts "
+            "with one, a dict with the key 'logits' or an object with .logits."
+        )
+    if output.ndim != 2 or len(output) != batch or output.shape[1] < 2:
+        raise UserError(
+            f"The model returned shape {tuple(output.shape)} for {batch} images; expected ({batch}, classes) with "
+            "at least 2 classes. For a single logit z, return torch.cat([torch.zeros_like(z), z], 1)."
+        )
+    return output if output.dtype == torch.float64 else output.float()
+
+
+def _only_scores(outputs: tuple | list, batch: int) -> Any:
+    matrices = [item for item in outputs if isinstance(item, Tensor) and item.ndim == 2 and len(item) == batch]
+    return matrices[0] if matrices else outputs
+
+
+def input_dtype(model: nn.Module) -> torch.dtype:
+    tensors = (*model.parameters(), *model.buffers())
+    return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode for the block; afterwards each submodule is back in the mode it had."""
+    modes = {module: module.training for module in model.modules()}
+    if not any(modes.values()):
+        yield
+        return
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(modes[model])
+        for module, training in modes.items():
+            module.training = training
+
+
+@contextmanager
+def frozen(model: nn.Module) -> Iterator[None]:
+    """No weight gradients for the block."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)

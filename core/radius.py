@@ -1,0 +1,34 @@
+"""Norms and radii as users type them. Free of torch, so that mistakes are reported at once."""
+
+import math
+from fractions import Fraction
+
+from rvbench.core.errors import UserError, unknown_name
+
+NORMS = ("linf", "l2")
+
+
+def parse_norm(norm: str) -> str:
+    if norm.lower() not in NORMS:
+        raise unknown_name("norm", norm, NORMS)
+    return norm.lower()
+
+
+def parse_eps(value: str | float, norm: str) -> float:
+    try:
+        eps = float(Fraction(value.replace(" ", ""))) if isinstance(value, str) else float(value)
+    except (TypeError, ValueError, ZeroDivisionError, OverflowError):
+        raise UserError(f"Cannot read the radius {value!r}. Write it like 8/255 or 0.031.") from None
+    if not 0 <= eps < math.inf:
+        raise UserError(f"The radius must be finite and not negative, but is {value}.")
+    if parse_norm(norm) == "linf" and eps >= 1:
+        raise UserError(
+            f"An Linf radius of {eps:g} lets every pixel in [0, 1] take any value: did you mean {eps:g}/255?"
+        )
+    return eps
+
+
+def format_eps(eps: float) -> str:
+    """8/255 where the radius is exactly that, so that it is never mistaken for 0.031."""
+    levels = round(eps * 255)
+    return f"{levels}/255" if levels / 255 == eps != round(eps, 3) else f"{eps:.12g}"

@@ -1,0 +1,104 @@
+"""A model as attacks see it: plain logits, with every pass counted."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rvbench.core.errors import Finding
+from rvbench.core.model import Guarded, as_logits, input_dtype
+
+
+@dataclass
+class Ledger:
+    """What an attack spent and noticed. Passes are counted per image."""
+
+    forward: int = 0
+    backward: int = 0
+    warnings: dict[str, Finding] = field(default_factory=dict)
+    notes: list[Finding] = field(default_factory=list)
+    non_finite: Tensor | bool = False  # stays on the device, so that counting never waits for it
+    on_pass: Callable[[int], object] | None = None
+
+
+@dataclass
+class Target:
+    model: nn.Module
+    num_classes: int = 0
+    randomized: bool = False
+    probabilities: bool = False  # the model returns probabilities, which attacks get as logarithms
+    writes_input: bool = False  # the model changes its input in place, so it is given a copy
+    batch_size: int = 256
+    ledger: Ledger = field(default_factory=Ledger)
+    memo: dict[str, Any] = field(default_factory=dict)  # costly things that depend on the model alone
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Logits (B, K) of one forward pass."""
+        return self.through(self.model, x)
+
+    def through(self, function: Callable[[Tensor], Any], x: Tensor) -> Tensor:
+        """Logits from another route through the model, such as its surrogate, counted like any pass."""
+        logits = as_logits(function(self._handed_over(x)), len(x))
+        return self.count(self._as_logarithms(logits), x)
+
+    def draws(self, x: Tensor, draws: int) -> Tensor:
+        """Logits (draws, B, K) of independent draws; a single one for a deterministic model."""
+        if not self.randomized:
+            return self(x)[None]
+        if (shared := getattr(self.model, "logit_draws", None)) is not None:
+            return self.count(self._as_logarithms(shared(self._handed_over(x), draws).float()), x, draws)
+        # Separate calls, because a model may make one random choice for a whole batch.
+        return torch.stack([self(x) for _ in range(draws)])
+
+    def guarded(self, x: Tensor, *, surrogate: bool = False) -> tuple[Tensor, Tensor]:
+        """Logits and the detector's alarm, which rejects above 0. Without a detector it never does."""
+        if not isinstance(self.model, Guarded):
+            return self(x), x.new_full((len(x),), -torch.inf)
+        route = self.model.guarded_surrogate if surrogate else self.model.guarded
+        logits, alarm = route(self._handed_over(x))
+        both = self.count(torch.cat([self._as_logarithms(logits.float()), alarm.float()[:, None]], 1), x)
+        return both[:, :-1], both[:, -1]
+
+    def count(self, output: Tensor, x: Tensor, passes: int = 1) -> Tensor:
+        """Enter `output`, which took `passes` forward passes of each image in `x`, in the ledger."""
+        ledger, images = self.ledger, passes * len(x)
+        ledger.forward += images
+        ledger.non_finite = ledger.non_finite | (~output.detach().isfinite().all() & x.detach().sum().isfinite())
+        if ledger.on_pass:
+            ledger.on_pass(images)
+
+        def count_backward(_: Tensor) -> None:
+            ledger.backward += images
+
+        if output.requires_grad:
+            output.register_hook(count_backward)
+        return output
+
+    def batches(self, count: int, draws: int = 1) -> Iterator[slice]:
+        """Even slices of `count` rows that fit in memory with `draws` passes each."""
+        size = self.batch_size if draws == 1 or not self.randomized else max(1, 4 * self.batch_size // max(4, draws))
+        parts = -(-count // size)
+        return (slice(count * part // parts, count * (part + 1) // parts) for part in range(parts))
+
+    def warn(self, code: str, message: str) -> None:
+        """Store a reason to doubt the result. Each code is kept once."""
+        self.ledger.warnings.setdefault(code, Finding(code, message))
+
+    def note(self, code: str, message: str) -> None:
+        """Store a remark on how the attack went about its work."""
+        if Finding(code, message) not in self.ledger.notes:
+            self.ledger.notes.append(Finding(code, message))
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return input_dtype(self.model)
+
+    def _handed_over(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype, copy=self.writes_input)
+
+    def _as_logarithms(self, scores: Tensor) -> Tensor:
+        # Below this floor the derivative of the logarithm overflows on its way back.
+        return scores.clamp_min(1e-35).log() if self.probabilities else scores
