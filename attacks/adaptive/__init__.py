@@ -1,0 +1,1 @@
+"""Attacks that adapt to the defense in front of them."""

@@ -1,0 +1,117 @@
+"""The step loop that gradient attacks and adversarial training share."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rvbench.attacks.losses import Loss, cross_entropy, margin
+from rvbench.core.target import Target
+from rvbench.core.threat import Ball, per_image
+
+
+class Reading(NamedTuple):
+    """Per point: the `loss` to raise, and a `margin` that is above 0 exactly where the attack has succeeded."""
+
+    loss: Tensor
+    margin: Tensor
+
+
+# Called with points and their rows in the original batch, which shrinks as points succeed.
+Objective = Callable[[Tensor, Tensor], Reading]
+
+
+class Search(NamedTuple):
+    """Per row: the best point, its margin, and the loss at the start and at its highest."""
+
+    point: Tensor
+    margin: Tensor
+    first_loss: Tensor
+    best_loss: Tensor
+
+
+def expected_loss(target: Target, y: Tensor, loss: Loss = cross_entropy, draws: int = 1) -> Objective:
+    """`loss` on the target's logits, averaged over `draws` if it is randomised (EOT)."""
+
+    def objective(points: Tensor, rows: Tensor) -> Reading:
+        logits = target.draws(points, draws)
+        return Reading(loss(logits, y[rows]).mean(0), margin(logits.detach(), y[rows]).mean(0))
+
+    return objective
+
+
+def input_gradient(objective: Objective, points: Tensor, rows: Tensor | None = None) -> tuple[Tensor, Reading]:
+    """Zero where the model gives no gradient or a NaN, so that a point never turns into NaN."""
+    points = points.detach().requires_grad_()
+    with torch.enable_grad():
+        loss, margins = objective(points, torch.arange(len(points), device=points.device) if rows is None else rows)
+        gradient = torch.autograd.grad(loss.sum(), points, allow_unused=True)[0] if loss.requires_grad else None
+    reading = Reading(loss.detach(), margins.detach())
+    return torch.zeros_like(points) if gradient is None else gradient.nan_to_num(0.0), reading
+
+
+def ascend(objective: Objective, ball: Ball, start: Tensor, step_sizes: Sequence[float]) -> Tensor:
+    """The last iterate of projected gradient ascent. Step sizes are fractions of eps."""
+    threat, points = ball.threat, start
+    for size in step_sizes:
+        gradient, _ = input_gradient(objective, points)
+        points = ball.project(points.add(threat.direction(gradient), alpha=size * threat.eps))
+    return points
+
+
+def search(
+    objective: Objective,
+    ball: Ball,
+    start: Tensor,
+    step_sizes: Sequence[float],
+    *,
+    momentum: float = 0.0,
+    smoothing: float = 0.0,
+    stop_above: float = 0.0,
+) -> Search:
+    """Like `ascend`, but keeps each row's highest-margin point, and drops a row once its margin is above `stop_above`.
+
+    `momentum` is the share of the previous move that is repeated, as in APGD. `smoothing` is the decay of a running
+    sum of gradients, which steadies noisy ones.
+    """
+    threat, points, previous = ball.threat, start, start
+    rows = torch.arange(len(start), device=start.device)
+    best, best_margin = start.clone(), start.new_full((len(start),), -torch.inf)
+    first_loss, best_loss = best_margin.clone(), best_margin.clone()
+    velocity = torch.zeros_like(start) if smoothing else start
+
+    for step in range(len(step_sizes) + 1):
+        if step < len(step_sizes):
+            gradient, reading = input_gradient(objective, points, rows)
+        else:
+            with torch.no_grad():
+                reading = objective(points, rows)
+        loss, margins = reading.loss.float(), reading.margin.float()
+        if step == 0:
+            first_loss = loss
+        best_loss[rows] = torch.fmax(best_loss[rows], loss)
+        improved = (margins > best_margin[rows]).nonzero().flatten()
+        best[rows[improved]] = points if len(improved) == len(rows) else points[improved]
+        best_margin[rows[improved]] = margins[improved]
+
+        standing = (~(margins > stop_above)).nonzero().flatten()
+        if step == len(step_sizes) or not len(standing):
+            break
+        if len(standing) < len(rows):
+            rows, ball, points, gradient = rows[standing], ball[standing], points[standing], gradient[standing]
+            previous = previous[standing] if momentum else points
+            velocity = velocity[standing] if smoothing else points
+        if smoothing:
+            scale = per_image(gradient.abs().mean((1, 2, 3))).clamp_min(1e-37)
+            gradient = velocity = smoothing * velocity + gradient / scale
+        moved = ball.project(points.add(threat.direction(gradient), alpha=step_sizes[step] * threat.eps))
+        if momentum and step:
+            moved = ball.project(moved.lerp_(2 * points - previous, momentum))
+        previous, points = points, moved
+    return Search(best, best_margin, first_loss, best_loss)
+
+
+def cosine_steps(steps: int, first: float, last: float = 0.0) -> list[float]:
+    return [last + (first - last) * (1 + math.cos(math.pi * step / steps)) / 2 for step in range(steps)]

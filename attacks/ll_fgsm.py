@@ -1,0 +1,28 @@
+import torch
+from torch import Tensor
+
+from rvbench.attacks.ascent import ascend, expected_loss
+from rvbench.attacks.base import attacks
+from rvbench.attacks.fgsm import FGSM
+from rvbench.attacks.losses import cross_entropy
+from rvbench.core.target import Target
+from rvbench.core.threat import Threat
+
+
+@attacks.register("ll_fgsm")
+class LeastLikelyFGSM(FGSM):
+    """One step from a random start towards the class that the model finds least likely."""
+
+    citation = "Kurakin, Goodfellow and Bengio, ICLR 2017; Lin et al., CIKM 2024, Eq. 3"
+
+    printed_sign: bool = False  # Eq. 3 as printed adds the gradient, which moves away from that class
+
+    def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+        with torch.no_grad():
+            least_likely = target.draws(x, self.draws).mean(0).argmin(1)
+        sign = 1 if self.printed_sign else -1
+        objective = expected_loss(target, least_likely, lambda z, wanted: sign * cross_entropy(z, wanted), self.draws)
+        return ascend(objective, threat.around(x), threat.random_point(x), [1.0])
+
+    def expected_passes(self, target: Target) -> int:
+        return 2 * super().expected_passes(target)
