@@ -1,0 +1,1 @@
+"""Detectors, which reject an input instead of classifying it."""

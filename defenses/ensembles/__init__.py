@@ -1,0 +1,3 @@
+"""Defenses made of several networks."""
+
+from rvbench.defenses.ensembles import acn, vanilla  # noqa: F401

@@ -1,0 +1,1 @@
+"""The masked adaptive ensemble of Lin et al. (CIKM 2024)."""

@@ -1,0 +1,111 @@
+"""The settings and training of the guide and the detector, which `mae_ens` and `mae_det` share."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rvbench.attacks.ll_fgsm import LeastLikelyFGSM
+from rvbench.core.errors import UserError
+from rvbench.core.method import Profiles
+from rvbench.defenses.base import Defense
+from rvbench.defenses.mae.detector import DetectorNetwork, MapInput, detection_labels
+from rvbench.defenses.mae.guide import Guide
+from rvbench.defenses.mae.losses import soft_nearest_neighbour_loss
+from rvbench.defenses.networks.layers import Task
+from rvbench.defenses.training.optimizers import Descent
+from rvbench.defenses.training.stage import Stage
+from rvbench.defenses.training.validation import accuracy
+
+
+class GuidedDetection(Defense):
+    batch_size: int = 512
+    weight_decay: float = 0.05
+    grid: int = 8  # patches along the longer side
+    heads: int = 6
+    mlp_ratio: int = 4
+    temperature: float = 0.5
+    printed_sign: bool = False  # Eq. 3 as printed; see the attack ll_fgsm
+    guide_width: int = 32
+    guide_epochs: int = 30
+    guide_lr: float = 3e-3
+    detector_width: int = 384
+    detector_depth: int = 4
+    detector_epochs: int = 100
+    detector_lr: float = 1e-3  # like every rate here, for a batch of 256
+    map_input: MapInput = "bias"
+    snn_weight: float = 0.15  # lambda of Eq. 6
+
+    profiles: ClassVar[Profiles] = {
+        "quick": {"batch_size": 64, "grid": 4, "heads": 2, "mlp_ratio": 2}
+        | {"guide_width": 8, "guide_epochs": 8, "guide_lr": 4e-2}
+        | {"detector_width": 32, "detector_depth": 2, "detector_epochs": 12, "detector_lr": 1.2e-2},
+        "small": {"batch_size": 128, "grid": 4, "heads": 3, "mlp_ratio": 2}
+        | {"guide_width": 16, "guide_epochs": 6, "guide_lr": 1e-2}
+        | {"detector_width": 96, "detector_depth": 2, "detector_epochs": 3, "detector_lr": 4e-3},
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        sizes = [name for name in self.setting_names() if name.endswith(("_width", "_depth"))]
+        self.require_positive("grid", "heads", "mlp_ratio", "temperature", *sizes)
+        self.require_shares("snn_weight")
+        if self.batch_size < 2:
+            raise UserError("The setting batch_size must be at least 2: the contrastive losses compare images.")
+
+    def require_shares(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) >= 1:
+                raise UserError(f"The setting {name} is a share and must be below 1, not {getattr(self, name)}.")
+
+    def build_detector(self, task: Task) -> DetectorNetwork:
+        return DetectorNetwork(
+            task,
+            grid=self.grid,
+            width=self.detector_width,
+            depth=self.detector_depth,
+            heads=self.heads,
+            mlp_ratio=self.mlp_ratio,
+            map_input=self.map_input,
+        )
+
+    def descent(self, base_lr: float, warmup: float) -> Descent:
+        lr = base_lr * self.batch_size / 256
+        return Descent(optimizer="adamw", lr=lr, weight_decay=self.weight_decay, schedule="cosine", warmup=warmup)
+
+    def with_adversarial(self, attacked: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        """The batch followed by its least-likely one-step examples (Eq. 3)."""
+        return torch.cat([x, self.craft(LeastLikelyFGSM(printed_sign=self.printed_sign), attacked, x, y)])
+
+    def detector_loss(self, detector: DetectorNetwork, guide: Guide, pairs: Tensor) -> Tensor:
+        """Eq. 6, for clean images followed by their adversarial versions."""
+        representations, labels = detector.representation(pairs, guide), detection_labels(len(pairs) // 2, pairs.device)
+        error = functional.cross_entropy(detector.head(representations), labels)
+        entanglement = soft_nearest_neighbour_loss(representations, labels, self.temperature)
+        return (1 - self.snn_weight) * error + self.snn_weight * entanglement
+
+    def detection_stages(self, guide: Guide, detector: DetectorNetwork) -> list[Stage]:
+        def detection_accuracy(x: Tensor, y: Tensor) -> Tensor:
+            return detector(self.with_adversarial(guide, x, y), guide).argmax(1) == detection_labels(len(x), x.device)
+
+        return [
+            Stage(
+                name="guide",
+                trains=guide,
+                loss=lambda batch: functional.cross_entropy(guide(batch.x), batch.y),
+                epochs=self.guide_epochs,
+                batch_size=self.batch_size,
+                descent=self.descent(self.guide_lr, warmup=0.05),
+                validate=accuracy(guide),
+            ),
+            Stage(
+                name="detector",
+                trains=detector,
+                loss=lambda batch: self.detector_loss(detector, guide, self.with_adversarial(guide, batch.x, batch.y)),
+                epochs=self.detector_epochs,
+                batch_size=self.batch_size,
+                descent=self.descent(self.detector_lr, warmup=0.05),
+                validate=detection_accuracy,
+            ),
+        ]

@@ -1,0 +1,25 @@
+"""The architectures that `--set arch=` chooses from."""
+
+from collections.abc import Callable
+from functools import partial
+
+from rvbench.core.errors import unknown_name
+from rvbench.defenses.networks.layers import Network, Task
+from rvbench.defenses.networks.resnet import ResNet
+from rvbench.defenses.networks.vit import ViT
+
+ARCHITECTURES: dict[str, Callable[[Task], Network]] = {
+    "resnet_mini": partial(ResNet, widths=(16, 32), blocks=1, stem_stride=2),
+    "resnet8": partial(ResNet, widths=(16, 32, 64), blocks=1, stem_stride=2),
+    "resnet20": partial(ResNet, widths=(16, 32, 64), blocks=3),
+    "resnet18": partial(ResNet, widths=(64, 128, 256, 512), blocks=2),
+    "vit_mini": partial(ViT, grid=4, width=48, depth=2, heads=3, mlp_ratio=2),
+    "vit_tiny": partial(ViT, grid=4, width=96, depth=4, heads=3, mlp_ratio=2),
+    "vit_base": partial(ViT, grid=8, width=768, depth=12, heads=12),
+}
+
+
+def network(arch: str, task: Task) -> Network:
+    if arch not in ARCHITECTURES:
+        raise unknown_name("arch", arch, ARCHITECTURES)
+    return ARCHITECTURES[arch](task)

@@ -1,0 +1,102 @@
+"""Vision transformers (Dosovitskiy et al., 2021) with fixed position embeddings and mean pooling."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rvbench.core.errors import UserError
+from rvbench.defenses.networks.layers import Network, Normalize, Task
+
+
+class Patches(nn.Module):
+    """Cuts images into at most `grid` x `grid` square patches, padding with zeros where they do not divide."""
+
+    def __init__(self, task: Task, grid: int) -> None:
+        super().__init__()
+        self.size = math.ceil(max(task.height, task.width) / grid)
+        self.rows, self.columns = math.ceil(task.height / self.size), math.ceil(task.width / self.size)
+        self.padding = (0, self.columns * self.size - task.width, 0, self.rows * self.size - task.height)
+        self.count, self.pixels = self.rows * self.columns, task.channels * self.size**2
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Shape (B, count, pixels)."""
+        x = functional.pad(x, self.padding) if any(self.padding) else x
+        x = x.reshape(len(x), -1, self.rows, self.size, self.columns, self.size)
+        return x.permute(0, 2, 4, 1, 3, 5).reshape(len(x), self.count, self.pixels)
+
+    def positions(self, width: int) -> Tensor:
+        """Sine and cosine embeddings of each patch's row and column: (count, width)."""
+        frequencies = 100.0 ** -torch.linspace(0, 1, math.ceil(width / 4))
+        places = torch.cartesian_prod(torch.arange(self.rows), torch.arange(self.columns))
+        angles = (places[:, :, None] * frequencies).flatten(1)
+        return torch.cat([angles.sin(), angles.cos()], 1)[:, :width]
+
+
+class PatchEmbedding(nn.Module):
+    positions: Tensor
+
+    def __init__(self, patches: Patches, width: int) -> None:
+        super().__init__()
+        self.projection = nn.Linear(patches.pixels, width)
+        self.register_buffer("positions", patches.positions(width), persistent=False)
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return self.projection(patches) + self.positions
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        if heads < 1 or width % heads:
+            raise UserError(f"A width of {width} cannot be split among {heads} heads. Change one of the two.")
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+
+    def forward(self, tokens: Tensor, bias: Tensor | None = None) -> Tensor:
+        """softmax((Q K' + bias) / sqrt(d)) V, with `bias` of shape (B, heads, M, M)."""
+        q, k, v = self.qkv(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        scaled_bias = None if bias is None else bias / math.sqrt(q.shape[-1])
+        return self.out(functional.scaled_dot_product_attention(q, k, v, scaled_bias).transpose(1, 2).flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, mlp_ratio: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.attention = Attention(width, heads)
+        hidden = mlp_ratio * width
+        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
+
+    def forward(self, tokens: Tensor, bias: Tensor | None = None) -> Tensor:
+        tokens = tokens + self.attention(self.norm(tokens), bias)
+        return tokens + self.mlp(tokens)
+
+
+def transformer(width: int, depth: int, heads: int, mlp_ratio: int) -> nn.Sequential:
+    return nn.Sequential(*(Block(width, heads, mlp_ratio) for _ in range(depth)), nn.LayerNorm(width))
+
+
+class ViT(Network):
+    def __init__(self, task: Task, grid: int, width: int, depth: int, heads: int, mlp_ratio: int = 4) -> None:
+        super().__init__()
+        self.width = width
+        self.normalize = Normalize(task.channels)
+        self.patches = Patches(task, grid)
+        self.embedding = PatchEmbedding(self.patches, width)
+        self.blocks = transformer(width, depth, heads, mlp_ratio)
+        self.head = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, task.classes))
+
+    def layer_outputs(self, x: Tensor) -> list[Tensor]:
+        outputs = [self._tokens(x)]
+        for block in self.blocks[:-1]:
+            outputs.append(block(outputs[-1]))
+        return outputs
+
+    def features(self, x: Tensor) -> Tensor:
+        return self.blocks(self._tokens(x)).mean(1)
+
+    def _tokens(self, x: Tensor) -> Tensor:
+        return self.embedding(self.patches(self.normalize(x)))

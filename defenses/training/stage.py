@@ -1,0 +1,54 @@
+"""What a defense hands to the trainer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from rvbench.defenses.networks.layers import Task
+from rvbench.defenses.training.data import Split
+from rvbench.defenses.training.optimizers import Descent
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What a defense may use while it trains."""
+
+    task: Task
+    training: Split
+    validation: Split
+    folder: Path  # for large intermediate files; kept until training ends, also across interruptions
+
+
+@dataclass(frozen=True)
+class Batch:
+    x: Tensor  # augmented, float in [0, 1]
+    y: Tensor
+    epoch: int
+    step: int  # within the epoch
+    steps: int  # per epoch
+    progress: float  # through the stage, between 0 and 1
+    lr: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """A run of epochs that lowers one loss.
+
+    Each epoch is seeded afresh and followed by a checkpoint. For an interrupted run to end with the same weights,
+    all state that crosses an epoch must be in the model, in `extras` or in the workshop's folder.
+    """
+
+    name: str
+    trains: nn.Module  # in training mode; the rest of the model is frozen and in evaluation mode
+    loss: Callable[[Batch], Tensor]
+    epochs: int
+    batch_size: int
+    descent: Descent
+    validate: Callable[[Tensor, Tensor], Tensor] | None = None  # validation images to scores; higher is better
+    keep_best: bool = False  # end with the weights of the best validated epoch instead of the last
+    extras: nn.Module = field(default_factory=nn.Module)  # checkpointed but not shipped; manages its own modes
+    setup: Callable[[], None] | None = None  # before the first epoch; not repeated once an epoch has finished
+    before_step: Callable[[Batch], None] | None = None  # gradients are ready, the optimiser has not moved yet
+    after_step: Callable[[Batch], None] | None = None
