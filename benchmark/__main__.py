@@ -1,0 +1,4 @@
+from rvbench.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="rvbench")

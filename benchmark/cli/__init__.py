@@ -1,0 +1,31 @@
+"""The command line. It parses, calls the library and prints; torch is imported only once a command runs."""
+
+import sys
+from typing import Any
+
+import click
+
+from rvbench.cli import evaluation, methods
+from rvbench.core.errors import UserError
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except UserError as error:
+            click.echo(f"Error: {error}", err=True)
+            sys.exit(2)
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted. Finished work is kept; the same command goes on from there.", err=True)
+            sys.exit(130)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="rvbench")
+def main() -> None:
+    """How robust is this image classifier really?"""
+
+
+for command in (evaluation.run, evaluation.transfer, methods.train, methods.list_entries):
+    main.add_command(command)

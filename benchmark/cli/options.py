@@ -1,0 +1,115 @@
+"""Flags that several commands share, and the start and end of every command."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+import click
+
+from rvbench.cli.config import config_option
+from rvbench.core.errors import UserError
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def _pairs(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    pairs = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not equals or not key.strip():
+            raise UserError(f"{parameter.opts[0]} takes KEY=VALUE, not {text!r}.")
+        pairs[key.strip()] = value.strip()
+    return pairs
+
+
+def _numbers(ctx: click.Context, parameter: click.Parameter, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.strip("()[] ").replace(",", " ").split()]
+    except ValueError:
+        raise UserError(
+            f"{parameter.opts[0]} takes a number for each channel, like 0.49,0.48,0.45, not {text!r}."
+        ) from None
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(command: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print records as JSON.")
+
+format_option = click.option(
+    "--format", "table_format", type=click.Choice(["markdown", "latex", "csv"]), default="markdown", help="Of tables."
+)
+
+results_option = click.option(
+    "--results",
+    envvar="RVBENCH_RESULTS",
+    default="rvbench-results",
+    metavar="DIR",
+    help="The result store. [default: $RVBENCH_RESULTS or rvbench-results]",
+)
+
+setup_options = together(
+    click.option(
+        "--dataset", metavar="NAME|PATH", help="A name, an .npz, class folders or a CSV. [default: fashion-mini]"
+    ),
+    click.option("--data-dir", metavar="DIR", help="Where named datasets are, if not in the cache. [$RVBENCH_DATA]"),
+    click.option("--profile", metavar="quick|small|paper", help="[default: quick on fashion-mini, else small]"),
+    click.option("--seed", type=int, help="[default: 0]"),
+    click.option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:1 or mps. [default: auto]"),
+    click.option("--batch-size", type=int, help="Images a pass."),
+    click.option(
+        "--set", "settings", multiple=True, callback=_pairs, metavar="[NAME.]KEY=VALUE", help="A method's setting."
+    ),
+    results_option,
+    config_option,
+    json_option,
+)
+
+evaluation_options = together(
+    click.option("--eps", multiple=True, metavar="RADII", help="Like 8/255,0.1. [default: 8/255; 0.5 in l2]"),
+    click.option("--norm", metavar="linf|l2", help="[default: linf]"),
+    click.option("--n", type=int, help="Test images. [default: from the profile]"),
+    click.option("--no-train", is_flag=True, help="Refuse to train missing weights."),
+    setup_options,
+)
+
+model_options = together(
+    click.option(
+        "--model", multiple=True, metavar="SPEC", help="FILE.py:NAME, module:NAME, timm:NAME, hf:NAME or FILE.pt2."
+    ),
+    click.option(
+        "--model-arg", "model_args", multiple=True, callback=_pairs, metavar="KEY=VALUE", help="For its builder."
+    ),
+    click.option("--weights", multiple=True, metavar="FILE", help="For --model, or a file from `rvbench train`."),
+    click.option("--mean", callback=_numbers, metavar="R,G,B", help="Normalisation that the model does not do itself."),
+    click.option("--std", callback=_numbers, metavar="R,G,B"),
+)
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """Only what the user set, so that each default is written once, in the library."""
+    return {name: value for name, value in options.items() if value is not None and value != ()}
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """Show progress, and keep whatever a user's model prints out of the results on stdout."""
+    from rvbench.core.devices import keep_freed_memory
+    from rvbench.core.progress import show_progress
+
+    show_progress()
+    keep_freed_memory()
+    with redirect_stdout(sys.stderr):
+        yield
+
+
+def print_json(records: Any) -> None:
+    click.echo(json.dumps(records, indent=2))

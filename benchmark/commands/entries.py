@@ -1,0 +1,31 @@
+from rvbench.attacks import attacks
+from rvbench.core.errors import unknown_name
+from rvbench.core.registry import Registry
+from rvbench.data import datasets
+from rvbench.defenses import defenses
+from rvbench.records.store import Record
+
+METHODS: dict[str, Registry] = {"defenses": defenses, "attacks": attacks}
+KINDS = (*METHODS, "datasets")
+
+
+def entries(kind: str | None = None) -> list[Record]:
+    """What `rvbench list` shows. A method's `settings` are those of the `paper` profile."""
+    if kind is None:
+        return [record for each in KINDS for record in entries(each)]
+    if kind not in KINDS:
+        raise unknown_name("kind", kind, KINDS)
+    if kind == "datasets":
+        return [
+            {"kind": kind, "name": name, "summary": _first_line(datasets[name].__doc__)} for name in datasets.names()
+        ]
+    methods = {name: METHODS[kind][name] for name in METHODS[kind].names()}
+    return [
+        {"kind": kind, "name": name, "summary": method.summary(), "citation": method.citation}
+        | {"settings": method.create().settings()}
+        for name, method in methods.items()
+    ]
+
+
+def _first_line(text: str | None) -> str:
+    return (text or "").strip().partition("\n")[0]

@@ -1,0 +1,47 @@
+import shutil
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from rvbench.catalogue import configure, defense_subject, recipe_for, subject_of
+from rvbench.commands.setup import Location, Names, Setup, name_list
+from rvbench.core.errors import UserError
+from rvbench.core.files import atomic_write
+from rvbench.defenses import zoo
+from rvbench.records.store import Record
+
+
+def train(defense: Names, *, force: bool = False, output: Location | None = None, **options: Any) -> list[Record]:
+    """Train what has no weights yet, or everything with `force`. `output` is a folder that gets a copy of each file."""
+    setup, names = Setup(**options), name_list(defense)
+    if not names:
+        raise UserError("Nothing to train. Give --defense NAME; see `rvbench list defenses`.")
+    flags = {"train_seed": setup.seed} if setup.seed else {}
+    flags |= {"batch_size": setup.batch_size} if setup.batch_size else {}
+    settings, _ = configure(names, [], setup.profile, {**flags, **setup.settings})
+    records = []
+    for name in names:
+        recipe = recipe_for(name, setup.data, setup.profile, settings[name])
+        existed = not force and recipe.existing_file() is not None
+        trained = zoo.obtain(recipe, setup.torch_device, retrain=force)
+        path = Path(output).expanduser() / trained.path.name if output else trained.path
+        if path != trained.path:
+            with trained.path.open("rb") as original, atomic_write(path) as copy:
+                shutil.copyfileobj(original, copy)
+        records.append(
+            {"defense": name, "defense_changes": subject_of(trained, setup.data, setup.profile).changes}
+            | {"dataset": setup.data.name, "profile": setup.profile, "seed": trained.defense.train_seed}
+            | {field: trained.description[field] for field in ("n", "clean_accuracy", "clean_ci95", "seconds")}
+            | {"weights": str(path), "cached": existed}
+        )
+    return records
+
+
+def load_defense(name: str, **options: Any) -> nn.Module:
+    """A trained defense in evaluation mode, on the CPU. Missing weights are trained unless `no_train` is set."""
+    setup = Setup(**options)
+    weights = setup.defense_weights([name], [])
+    return defense_subject(
+        name, setup.data, setup.profile, setup.settings, setup.torch_device, train=not setup.no_train, weights=weights
+    ).model

@@ -1,0 +1,166 @@
+"""One figure of a table: a model under one attack and threat, put together from its shards."""
+
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from rvbench.attacks.base import Attack
+from rvbench.core.errors import Finding
+from rvbench.core.files import atomic_write
+from rvbench.core.keys import digest
+from rvbench.core.model import Guarded
+from rvbench.core.progress import say
+from rvbench.core.threat import Threat
+from rvbench.evaluation.entrant import Entrant
+from rvbench.evaluation.shards import Shard, ShardResult
+from rvbench.evaluation.subject import source_digests
+from rvbench.records.outcomes import Outcomes, concatenate
+from rvbench.records.store import Record, Store
+from rvbench.records.summaries import accuracy_fields, robust_outcomes
+
+JUDGE_VERSION = 1  # raise it when the judge, the sharding or the seeding changes
+
+
+@dataclass(frozen=True)
+class NamedAttack:
+    name: str
+    attack: Attack
+    changes: Record = field(default_factory=dict)  # the settings that differ from the profile
+
+    @cached_property
+    def identity(self) -> list:
+        """A plug-in's author may forget to raise its version, so its source counts too."""
+        return [self.name, self.attack.version, self.attack.settings(), source_digests({type(self.attack)})]
+
+
+@dataclass
+class Cell:
+    entrant: Entrant
+    attack: NamedAttack
+    threat: Threat
+    store: Store
+    source: Entrant | None = None
+    smaller: "Cell | None" = None  # the finished cell at the next smaller radius, whose points count here too
+    keep_points: bool = False
+    record: Record | None = None
+    points: Tensor | None = None  # each image's worst point, if they are kept
+    _results: dict[int, ShardResult] = field(default_factory=dict)
+    _computed: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.entrant.subject.name}, {self.attack.name}, {self.threat}"
+
+    @cached_property
+    def key(self) -> str:
+        conditions = self.entrant.conditions
+        models = self.entrant.key, self.source and self.source.key
+        work = self.attack.identity, asdict(self.threat), self.smaller and self.smaller.key
+        return digest(JUDGE_VERSION, models, conditions.images.digest, work, conditions.seed)
+
+    def missing_shards(self) -> dict[int, Shard]:
+        """What remains to be run, by index, after taking all that the store has."""
+        if not self.keep_points and (stored := self.store.read("runs", self.key)):
+            self.record = {**stored, **self._names(), "cached": True}
+            return {}
+        for index in range(len(self._slices)):
+            if result := self._read_shard(index):
+                self._results[index] = result
+        self._finish_if_complete()
+        return {index: self._shard(rows) for index, rows in enumerate(self._slices) if index not in self._results}
+
+    def add(self, index: int, result: ShardResult) -> None:
+        key = digest(self.key, index)
+        if result.points is not None and (path := self.store.path("shards", key, ".safetensors")):
+            with atomic_write(path) as file:
+                file.write(save({"points": result.points}))
+        self.store.write("shards", key, result.record)
+        self._results[index], self._computed = result, True
+        self._finish_if_complete()
+
+    @cached_property
+    def _slices(self) -> list[slice]:
+        return list(self.entrant.conditions.images.slices(self.attack.attack.shard_size))
+
+    @cached_property
+    def _before(self) -> Outcomes:
+        return robust_outcomes(self.smaller.record) if self.smaller and self.smaller.record else self.entrant.clean
+
+    def _shard(self, rows: slice) -> Shard:
+        conditions = self.entrant.conditions
+        return Shard(
+            target=self.entrant.target,
+            source=self.source.target if self.source else None,
+            attack_name=self.attack.name,
+            attack=self.attack.attack,
+            threat=self.threat,
+            images=conditions.images.subset(torch.arange(rows.start, rows.stop)),
+            before=self._before[rows],
+            seed=(conditions.seed, self.attack.name, asdict(self.threat), rows.start),
+            device=conditions.device,
+            keep_points=self.keep_points,
+        )
+
+    def _read_shard(self, index: int) -> ShardResult | None:
+        key = digest(self.key, index)
+        record, path = self.store.read("shards", key), self.store.path("shards", key, ".safetensors")
+        if record and not self.keep_points:
+            return ShardResult(record, None)
+        if record and path and path.exists():
+            try:
+                return ShardResult(record, load_file(path)["points"])
+            except SafetensorError:
+                say(f"{path} is truncated or damaged: computing it again.")
+        return None
+
+    def _names(self) -> Record:
+        source = self.source.subject.name if self.source else None
+        attack = {"attack": self.attack.name, "attack_changes": self.attack.changes, "source": source}
+        return {**self.entrant.names(), **attack, **asdict(self.threat)}
+
+    def _finish_if_complete(self) -> None:
+        if len(self._results) < len(self._slices):
+            return
+        results = [self._results[index] for index in range(len(self._slices))]
+        shards = [result.record for result in results]
+        outcomes = concatenate([Outcomes.from_json(shard["outcomes"]) for shard in shards])
+        # Only a randomised model's fresh draws can make the new points score higher; then the old ones stand.
+        improved = outcomes.accuracy <= self._before.accuracy
+        outcomes = outcomes if improved else self._before
+        if self.keep_points:
+            self.points = self._assemble_points(results if improved else [])
+        self._results.clear()
+        warnings = [*map(asdict, self._warnings()), *(warning for shard in shards for warning in shard["warnings"])]
+        record = {
+            **self._names(),
+            **self.entrant.clean_fields(),
+            **accuracy_fields(outcomes),
+            **{cost: sum(shard[cost] for shard in shards) for cost in ("forward_passes", "backward_passes", "seconds")},
+            "warnings": list({warning["code"]: warning for warning in warnings}.values()),
+            "notes": list({note["message"]: note for shard in shards for note in shard["notes"]}.values()),
+            "outcomes": {"clean": self.entrant.clean.to_json(), "robust": outcomes.to_json()},
+        }
+        if self.store.folder:
+            attack = {"attack_version": self.attack.attack.version, "attack_settings": self.attack.attack.settings()}
+            smaller_eps = self.smaller.threat.eps if self.smaller else None
+            record["provenance"] = {**self.entrant.provenance, **attack, "includes_eps": smaller_eps}
+            self.store.write("runs", self.key, record)
+        self.record = {**record, "cached": not self._computed}
+
+    def _assemble_points(self, results: list[ShardResult]) -> Tensor:
+        inherited = self.smaller.points if self.smaller else None
+        points = self.entrant.conditions.images[:][0] if inherited is None else inherited.clone()
+        for rows, result in zip(self._slices, results, strict=False):
+            assert result.points is not None
+            points[rows][result.record["new_rows"]] = result.points
+        return points
+
+    def _warnings(self) -> list[Finding]:
+        warnings = self.entrant.warnings()
+        if isinstance(self.entrant.target.model, Guarded) and not self.attack.attack.knows_detector:
+            message = f"{self.attack.name} ignores the detector, which flatters it. Use cascade or orthogonal_pgd."
+            warnings.append(Finding("detector_ignored", message))
+        return warnings

@@ -1,0 +1,132 @@
+"""What a few passes reveal about a model, before any attack starts."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from rvbench.attacks.losses import cross_entropy
+from rvbench.core.devices import is_out_of_memory
+from rvbench.core.errors import Finding, UserError
+from rvbench.core.model import Guarded, input_dtype
+from rvbench.core.target import Ledger, Target
+from rvbench.data.images import Images
+from rvbench.evaluation.judge import require_finite_logits
+from rvbench.records.statistics import accuracy_interval
+
+PROBE_IMAGES = 32
+
+
+def inspect_model(
+    model: nn.Module, images: Images, device: torch.device, batch_size: int
+) -> tuple[Target, list[Finding]]:
+    """The model as a target, with its traits filled in, and what is suspect about it."""
+    x, y = (tensor.to(device) for tensor in images[: min(PROBE_IMAGES, batch_size)])
+    target = Target(model, batch_size=batch_size)
+    target.writes_input = _writes_input(model, x)
+    with torch.no_grad():
+        scores = target(x)
+        require_finite_logits(target, "on clean images")
+        declared = getattr(model, "randomized", False) is True
+        target.randomized = declared or _varies(target, x)
+    target.num_classes, target.probabilities = scores.shape[1], _are_probabilities(scores, target.dtype)
+    _require_labels_in_range(images.labels, target.num_classes)
+
+    findings = []
+    if target.randomized and not declared:
+        message = (
+            "The same image gives different outputs in evaluation mode. Attacks average over draws, and accuracy is "
+            "the mean over fresh ones. If that is intended, set `randomized = True` on the model; if not, look for "
+            "dropout or noise that ignores self.training."
+        )
+        findings.append(Finding("randomized", message))
+    if target.probabilities:
+        message = (
+            "Every output is in [0, 1] and each row sums to 1: the model returns probabilities. Attacks get their "
+            "logarithms, which underflow on confident predictions. Remove the final softmax."
+        )
+        findings.append(Finding("probabilities", message))
+    findings += _gradient_findings(target, x, y)
+    return replace(target, ledger=Ledger()), findings
+
+
+def accuracy_findings(accuracy: float, n: int, classes: int, recorded: float | None) -> list[Finding]:
+    """Signs that the model is not being fed what it was trained on."""
+    low, high = accuracy_interval(accuracy, n)
+    cure = "Check the normalisation (--mean, --std), the order of the labels and the weights."
+    if accuracy <= 1 / classes + 0.1 * (1 - 1 / classes) and n >= 10:
+        message = f"Clean accuracy is {accuracy:.1%} (n = {n}), and chance is {1 / classes:.1%}. {cure}"
+        return [Finding("near_chance", message)]
+    if recorded is not None and not low - 0.05 <= recorded <= high + 0.05:
+        message = f"Clean accuracy is {accuracy:.1%} (n = {n}), but the checkpoint records {recorded:.1%}. {cure}"
+        return [Finding("accuracy_mismatch", message)]
+    return []
+
+
+def _writes_input(model: nn.Module, x: Tensor) -> bool:
+    handed = x.to(input_dtype(model), copy=True)
+    try:
+        with torch.no_grad():
+            model(handed)
+    except Exception as error:  # a user's model can raise anything
+        if is_out_of_memory(error):
+            raise
+        channels, height, width = x.shape[1:]
+        raise UserError(
+            f"The model fails on these images, which have {channels} channel(s) and {height} x {width} pixels: "
+            f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''} "
+            "Give it images with the channel count and size that it was trained on."
+        ) from error
+    return not torch.equal(handed, x.to(handed.dtype))
+
+
+def _varies(target: Target, x: Tensor) -> bool:
+    def outputs() -> Tensor:
+        logits, alarm = target.guarded(x)
+        return torch.cat([logits, alarm[:, None]], 1) if isinstance(target.model, Guarded) else logits
+
+    states = torch.get_rng_state()
+    first = outputs()
+    # A model that draws numbers may still repeat itself for a while, as with a coin tossed once a batch.
+    repeats = 4 if torch.equal(states, torch.get_rng_state()) else 40
+    rounding = 1e-5 * first.abs().max()  # some GPU kernels sum in no fixed order
+    return any((outputs() - first).abs().max() > rounding for _ in range(repeats))
+
+
+def _are_probabilities(scores: Tensor, dtype: torch.dtype) -> bool:
+    tolerance = max(1e-4, 2 * torch.finfo(dtype).eps)
+    return bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() <= tolerance).all())
+
+
+def _require_labels_in_range(labels: Tensor, classes: int) -> None:
+    low, high = int(labels.min()), int(labels.max())
+    if low < 0 or high >= classes:
+        hint = " They seem to start at 1: subtract 1." if low >= 1 and high == classes else ""
+        raise UserError(
+            f"Labels run from {low} to {high}, but the model has {classes} classes, so they must be between 0 and "
+            f"{classes - 1}.{hint}"
+        )
+
+
+def _gradient_findings(target: Target, x: Tensor, y: Tensor) -> list[Finding]:
+    points = x.clone().requires_grad_()
+    with torch.enable_grad():
+        loss = cross_entropy(target(points), y).sum()
+        gradient = torch.autograd.grad(loss, points, allow_unused=True)[0] if loss.requires_grad else None
+    cure = "Plain gradient attacks overrate such a model: trust the figure of `cascade`, which works around it."
+    if gradient is None:
+        message = f"No gradient reaches the input; look for no_grad, detach or numpy in forward. {cure}"
+        return [Finding("no_gradients", message)]
+    non_finite = int((~gradient.isfinite()).flatten(1).any(1).sum())
+    zero = int((gradient == 0).flatten(1).all(1).sum())
+    findings = []
+    if non_finite:
+        message = f"The input gradient has NaN or infinite entries on {non_finite} of {len(x)} images. {cure}"
+        findings.append(Finding("non_finite_gradients", message))
+    if zero:
+        message = (
+            f"The cross-entropy's gradient is exactly 0 on {zero} of {len(x)} images; look for rounding, a saturated "
+            f"softmax or very large logits. {cure}"
+        )
+        findings.append(Finding("zero_gradients", message))
+    return findings

@@ -1,0 +1,112 @@
+"""The unit of work: one attack on a fixed slice of images, with a seed of its own."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rvbench.attacks.base import Attack
+from rvbench.core.devices import is_out_of_memory
+from rvbench.core.errors import UserError
+from rvbench.core.progress import say
+from rvbench.core.seeds import seeded
+from rvbench.core.target import Ledger, Target
+from rvbench.core.threat import Threat
+from rvbench.data.images import Images
+from rvbench.evaluation.judge import check_proposal, judge, require_finite_logits
+from rvbench.records.outcomes import Outcomes, concatenate
+from rvbench.records.store import Record
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shard:
+    target: Target
+    source: Target | None  # the model that points are crafted on, if it is another
+    attack_name: str
+    attack: Attack
+    threat: Threat
+    images: Images
+    before: Outcomes  # of the clean images, or of the points found at a smaller radius
+    seed: tuple
+    device: torch.device
+    keep_points: bool
+
+    @property
+    def expected_passes(self) -> int:
+        return self.attack.expected_passes(self.source or self.target) * int(np.count_nonzero(self.before.selection))
+
+
+@dataclass(frozen=True)
+class ShardResult:
+    record: Record  # outcomes, the rows whose point is new, costs, warnings and notes
+    points: Tensor | None  # of those rows
+
+
+def within_memory(work: Callable[[], Result], *targets: Target) -> Result:
+    """Run `work`, halving the targets' batch size for as long as it runs out of memory."""
+    while True:
+        try:
+            return work()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            if targets[0].batch_size == 1:
+                raise UserError("Out of memory with a single image. Use smaller images or another --device.") from None
+        for target in targets:
+            target.batch_size = max(1, target.batch_size // 2)
+        torch.cuda.empty_cache()
+        say(f"Out of memory; going on with batches of {targets[0].batch_size}.")
+
+
+def propose(name: str, attack: Attack, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+    """The attack's checked points for all of `x`."""
+    if not threat.eps or not len(x):
+        return x
+    parts = [slice(None)] if attack.pooled else target.batches(len(x), getattr(attack, "draws", 1))
+    with torch.enable_grad():
+        # Copies, so that an attack which writes to its arguments cannot move the centre of its own ball.
+        proposals = [(attack(target, x[rows].clone(), y[rows].clone(), threat), x[rows]) for rows in parts]
+    require_finite_logits(target, f"at a point that {name} tried")
+    return torch.cat([check_proposal(name, points, clean, threat) for points, clean in proposals])
+
+
+def clean_outcomes(target: Target, images: Images, device: torch.device, seed: int) -> Outcomes:
+    def score(rows: slice) -> Outcomes:
+        x, y = images[rows]
+        with seeded("clean", seed, rows.start):
+            return judge(replace(target, ledger=Ledger()), x.to(device), y.to(device), clean=True)
+
+    return concatenate([within_memory(partial(score, rows), target) for rows in images.slices(1024)])
+
+
+def run_shard(shard: Shard, on_pass: Callable[[int], object] | None = None) -> ShardResult:
+    return within_memory(lambda: _attack_and_judge(shard, on_pass), shard.target, *filter(None, [shard.source]))
+
+
+def _attack_and_judge(shard: Shard, on_pass: Callable[[int], object] | None) -> ShardResult:
+    started, ledger = time.perf_counter(), Ledger(on_pass=on_pass)
+    standing = np.flatnonzero(shard.before.selection)
+    x, y = (tensor.to(shard.device) for tensor in shard.images[torch.from_numpy(standing)])
+    with seeded("attack", *shard.seed):
+        attacked = replace(shard.source or shard.target, ledger=ledger)
+        points = propose(shard.attack_name, shard.attack, attacked, x, y, shard.threat)
+    with seeded("judge", *shard.seed):
+        found = judge(replace(shard.target, ledger=Ledger()), points, y, clean=False)
+    better = (found.selection <= shard.before.selection[standing]) & (shard.threat.eps > 0)
+    record = {
+        "outcomes": shard.before.replaced(standing[better], found[better]).to_json(),
+        "new_rows": standing[better].tolist(),
+        "forward_passes": ledger.forward,
+        "backward_passes": ledger.backward,
+        "seconds": time.perf_counter() - started,
+        "warnings": [asdict(warning) for warning in ledger.warnings.values()],
+        "notes": [asdict(note) for note in ledger.notes],
+    }
+    return ShardResult(record, points.cpu()[torch.from_numpy(better)] if shard.keep_points else None)

@@ -1,0 +1,61 @@
+"""Results as plain JSON files, each named by the key of everything that could change it."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rvbench.core.errors import UserError
+from rvbench.core.files import atomic_write
+from rvbench.core.progress import say
+
+STORE_VERSION = 1
+
+Record = dict[str, Any]
+
+
+def _checksum(record: Record) -> int:
+    return zlib.crc32(json.dumps(record, sort_keys=True).encode())
+
+
+class Store:
+    """A folder with a sub-folder for each kind of record. With no folder, nothing is kept.
+
+    File names are digests, so no name that a user chose can lead a write elsewhere.
+    """
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+
+    def path(self, kind: str, key: str, suffix: str = ".json") -> Path | None:
+        return self.folder / kind / f"{key[:24]}{suffix}" if self.folder else None
+
+    def write(self, kind: str, key: str, record: Record) -> None:
+        if path := self.path(kind, key):
+            with atomic_write(path) as file:
+                stored = {"version": STORE_VERSION, "crc32": _checksum(record), "record": record}
+                file.write(json.dumps(stored, indent=1).encode() + b"\n")
+
+    def read(self, kind: str, key: str) -> Record | None:
+        path = self.path(kind, key)
+        return _read(path, "computing it again") if path and path.exists() else None
+
+    def all(self, kind: str) -> Iterator[Record]:
+        for path in sorted((self.folder / kind).glob("*.json")) if self.folder else ():
+            if record := _read(path, "left out; run its command again"):
+                yield record
+
+
+def _read(path: Path, remedy: str) -> Record | None:
+    try:
+        stored = json.loads(path.read_bytes())
+        is_newer = stored["version"] > STORE_VERSION
+        if not is_newer and stored["crc32"] == _checksum(stored["record"]):
+            return stored["record"]
+    except (ValueError, KeyError, TypeError):
+        is_newer = False
+    if is_newer:
+        raise UserError(f"{path} was written by a newer rvbench (format {stored['version']}). Upgrade to read it.")
+    say(f"{path} is truncated or damaged: {remedy}.")
+    return None

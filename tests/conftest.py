@@ -1,0 +1,18 @@
+import os
+
+import pytest
+import torch
+
+# The suite runs one process on each core.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own cache, results and working folder, and the same random numbers every time."""
+    monkeypatch.setenv("RVBENCH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("RVBENCH_RESULTS", str(tmp_path / "results"))
+    monkeypatch.delenv("RVBENCH_DATA", raising=False)
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
