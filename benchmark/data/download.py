@@ -1,0 +1,100 @@
+"""Finding a public dataset on this machine, and fetching it to the cache if it is not there."""
+
+import hashlib
+import http.client
+import tempfile
+import urllib.request
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from rvbench.core.errors import UserError
+from rvbench.core.files import atomic_write, cache_folder
+from rvbench.core.progress import progress_bar, say
+
+TIMEOUT = 10  # seconds of silence from the server
+
+
+@dataclass(frozen=True)
+class Download:
+    url: str
+    md5: str
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+
+def data_cache() -> Path:
+    return cache_folder() / "data"
+
+
+def find_folder(data_dir: Path | None, names: Sequence[str], markers: Sequence[str]) -> Path | None:
+    """The folder with one of the files `markers`: --data-dir itself, or one of `names` in it or in the cache."""
+    if data_dir and not data_dir.is_dir():
+        raise UserError(f"The data folder {data_dir} does not exist. Correct --data-dir or RVBENCH_DATA.")
+    folders = [data_dir, *(data_dir / name for name in names)] if data_dir else []
+    folders += [data_cache() / name for name in names]
+    return next((folder for folder in folders if any((folder / marker).is_file() for marker in markers)), None)
+
+
+def fetch(dataset: str, downloads: Sequence[Download], folder: Path) -> None:
+    """Put into `folder` those of the files that it lacks."""
+    for download in downloads:
+        if (folder / download.name).is_file():
+            continue
+        say(f"Downloading {download.url} to {folder}")
+        try:
+            with atomic_write(folder / download.name) as file:
+                file.writelines(_chunks(download))
+        except _DownloadError as error:
+            urls = "".join(f"\n  {wanted.url}" for wanted in downloads)
+            raise UserError(
+                f"Found no {dataset} on this machine, and could not download it ({error}). Put these files in "
+                f"{folder}, or in a folder that you give as --data-dir:{urls}"
+            ) from None
+
+
+def unpacked(dataset: str, download: Download, name: str, data_dir: Path | None) -> Path:
+    """The archive's folder `name` in the cache. The archive comes from --data-dir, the cache or its server."""
+    from torchvision.datasets.utils import check_md5, extract_archive
+
+    cache = data_cache()
+    archive = (data_dir if data_dir and (data_dir / download.name).is_file() else cache) / download.name
+    fetch(dataset, [download], archive.parent)
+    try:
+        if not check_md5(archive, download.md5):
+            raise UserError(f"{archive} is incomplete or is not {download.url}. Delete it, or replace it with that.")
+        say(f"Unpacking {archive} to {cache}")
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(cache / f".{name}.lock"), tempfile.TemporaryDirectory(dir=cache, prefix=".") as scratch:
+            if not (cache / name).exists():
+                extract_archive(archive, scratch)
+                Path(scratch, name).rename(cache / name)
+    except OSError as error:
+        raise UserError(f"Cannot unpack {archive} to {cache} ({error}). Free space, or set RVBENCH_CACHE.") from None
+    return cache / name
+
+
+class _DownloadError(Exception):
+    """Not an OSError, which would be taken for a failure to write."""
+
+
+def _chunks(download: Download) -> Iterator[bytes]:
+    """torchvision's own downloader has no timeout, and leaves half a file when it is interrupted."""
+    hasher = hashlib.md5(usedforsecurity=False)
+    try:
+        with (
+            urllib.request.urlopen(download.url, timeout=TIMEOUT) as response,
+            progress_bar(download.name, response.length or 0) as bar,
+        ):
+            while chunk := response.read(2**18):
+                hasher.update(chunk)
+                bar.update(len(chunk))
+                yield chunk
+    except (OSError, http.client.HTTPException) as error:
+        raise _DownloadError(getattr(error, "reason", error)) from None
+    if hasher.hexdigest() != download.md5:
+        raise _DownloadError(f"{download.name} arrived with the wrong checksum")
