@@ -1,4 +1,4 @@
-"""Finds the weights of a defense among the shipped and the cached ones, or trains them."""
+"""Finds the weights of a defense or a detector among the shipped and the cached ones, or trains them."""
 
 import shutil
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from filelock import FileLock, Timeout
@@ -16,6 +16,7 @@ from tqdm import tqdm
 from rvbench.core.errors import UserError
 from rvbench.core.files import cache_folder
 from rvbench.core.keys import digest
+from rvbench.core.method import Method
 from rvbench.core.progress import say
 from rvbench.core.seeds import seeded
 from rvbench.defenses.base import Defense, defenses
@@ -25,6 +26,8 @@ from rvbench.defenses.training.trainer import Trainer
 from rvbench.defenses.weight_files import read_weights, write_weights
 
 SHIPPED = Path(__file__).with_name("shipped")
+
+Loaded = TypeVar("Loaded")
 
 
 @dataclass(frozen=True)
@@ -36,40 +39,113 @@ class Trained:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """Everything that decides a defense's weights."""
+class BaseRecipe(Generic[Loaded]):
+    """Everything that decides a weight file, and how to make and read it."""
 
     name: str
-    defense: Defense
     task: Task
     training_digest: str
     dataset: str
     profile: str
     training_images: Callable[[], Split] = field(compare=False)
-    test_accuracy: Callable[[nn.Module], dict[str, Any]] = field(compare=False)  # recorded, never used to choose
 
     @property
     def key(self) -> str:
-        # Only changed settings count, so that a release which adds a setting still finds older weights.
-        defaults = {name: setting.default for name, setting in self.defense.__dataclass_fields__.items()}
-        changed = {name: value for name, value in self.defense.settings().items() if value != defaults[name]}
-        return digest(self.name, self.defense.version, changed, asdict(self.task), self.training_digest)[:16]
+        raise NotImplementedError
+
+    @property
+    def cure(self) -> str:
+        """What to do about weights that are missing under --no-train."""
+        return "Leave out --no-train."
+
+    def load(self, path: Path) -> Loaded:
+        raise NotImplementedError
+
+    def make(self, device: torch.device) -> Loaded:
+        """Write the file at `cached_path`, and load it."""
+        raise NotImplementedError
 
     @property
     def cached_path(self) -> Path:
         return cache_folder() / "weights" / f"{self.name}-{self.key}.safetensors"
 
+    @property
+    def shipped_path(self) -> Path:
+        return SHIPPED / self.cached_path.name
+
     def existing_file(self) -> Path | None:
         """Shipped weights come first, so that a figure does not depend on what a cache happens to hold."""
-        return next((path for path in (SHIPPED / self.cached_path.name, self.cached_path) if path.exists()), None)
+        return next((path for path in (self.shipped_path, self.cached_path) if path.exists()), None)
+
+    def trainer_of(self, defense: Defense, device: torch.device) -> Trainer:
+        return Trainer(defense, self.task, self.training_images(), self.cached_path.with_suffix(""), device)
+
+    def announce(self, trainer: Trainer) -> None:
+        """Say how long training will take. It spoils the trainer's weights."""
+        estimate = tqdm.format_interval(trainer.estimate_seconds())
+        say(f"Training {self.name} on {self.dataset}, profile {self.profile}: about {estimate} on {trainer.device}.")
+
+    def write(self, model: nn.Module, description: dict[str, Any]) -> None:
+        """Cache the finished weights, and drop the checkpoints that led to them."""
+        origin = {
+            "task": asdict(self.task),
+            "dataset": self.dataset,
+            "profile": self.profile,
+            "training_data_sha256": self.training_digest,
+            "versions": {package: version(package) for package in ("rvbench", "torch")},
+        }
+        write_weights(self.cached_path, model, description | origin)
+        shutil.rmtree(self.cached_path.with_suffix(""), ignore_errors=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(BaseRecipe[Trained]):
+    """The recipe of a defense."""
+
+    defense: Defense
+    test_accuracy: Callable[[nn.Module], dict[str, Any]] = field(compare=False)  # recorded, never used to choose
+
+    @property
+    def key(self) -> str:
+        changed = changed_settings(self.defense)
+        return digest(self.name, self.defense.version, changed, asdict(self.task), self.training_digest)[:16]
+
+    @property
+    def cure(self) -> str:
+        return f"Leave out --no-train, or run `rvbench train --defense {self.name}` with the same flags."
 
     def trainer(self, device: torch.device) -> Trainer:
-        return Trainer(self.defense, self.task, self.training_images(), self.cached_path.with_suffix(""), device)
+        return self.trainer_of(self.defense, device)
+
+    def load(self, path: Path) -> Trained:
+        return load(path)
+
+    def make(self, device: torch.device) -> Trained:
+        self.announce(self.trainer(device))
+        trainer, started = self.trainer(device), time.perf_counter()
+        model = trainer.train(self.name)
+        description = {
+            "defense": self.name,
+            "settings": self.defense.settings(),
+            "history": trainer.position.history,
+            "seconds": round(time.perf_counter() - started, 1),
+            **self.test_accuracy(model),
+        }
+        self.write(model, description)
+        return load(self.cached_path)
+
+
+def changed_settings(method: Method) -> dict[str, Any]:
+    """Only these enter a key, so that a release which adds a setting still finds older weights."""
+    defaults = {name: setting.default for name, setting in method.__dataclass_fields__.items()}
+    return {name: value for name, value in method.settings().items() if value != defaults[name]}
 
 
 def load(path: Path) -> Trained:
     """A defense from its weight file, which names the method and its settings."""
     tensors, description = read_weights(path)
+    if "detector" in description:
+        raise UserError(f"{path} holds the detector {description['detector']}, not a defense. See `rvbench detect`.")
     defense = defenses[description["defense"]](**description["settings"])
     with seeded("load"):  # building draws initial weights, which must not disturb the caller's generator
         model = defense.build(Task(**description["task"]))
@@ -80,14 +156,14 @@ def load(path: Path) -> Trained:
     return Trained(model.eval().requires_grad_(False), defense, description, path)
 
 
-def obtain(recipe: Recipe, device: torch.device, *, train: bool = True, retrain: bool = False) -> Trained:
+def obtain(recipe: BaseRecipe[Loaded], device: torch.device, *, train: bool = True, retrain: bool = False) -> Loaded:
     """Existing weights, or new ones. Two commands that need the same weights train them once."""
     if not retrain and (found := _find_intact(recipe, train)):
         return found
     if not train:
         raise UserError(
             f"There are no weights of {recipe.name} for {recipe.dataset} at profile {recipe.profile} with these "
-            f"settings. Leave out --no-train, or run `rvbench train --defense {recipe.name}` with the same flags."
+            f"settings. {recipe.cure}"
         )
     try:
         recipe.cached_path.parent.mkdir(parents=True, exist_ok=True)
@@ -99,39 +175,17 @@ def obtain(recipe: Recipe, device: torch.device, *, train: bool = True, retrain:
     except OSError as error:
         raise UserError(f"Cannot write to {cache_folder()}: {error.strerror}. Set RVBENCH_CACHE.") from None
     try:
-        return (None if retrain else _find_intact(recipe, train, quiet=True)) or _train(recipe, device)
+        return (None if retrain else _find_intact(recipe, train, quiet=True)) or recipe.make(device)
     finally:
         lock.release()
 
 
-def _find_intact(recipe: Recipe, may_train: bool, *, quiet: bool = False) -> Trained | None:
+def _find_intact(recipe: BaseRecipe[Loaded], may_train: bool, *, quiet: bool = False) -> Loaded | None:
     try:
-        return load(path) if (path := recipe.existing_file()) else None
+        return recipe.load(path) if (path := recipe.existing_file()) else None
     except UserError as error:
         if not may_train:
             raise
         if not quiet:
             say(f"{error} Training it again.")
         return None
-
-
-def _train(recipe: Recipe, device: torch.device) -> Trained:
-    estimate = tqdm.format_interval(recipe.trainer(device).estimate_seconds())
-    say(f"Training {recipe.name} on {recipe.dataset}, profile {recipe.profile}: about {estimate} on {device}.")
-    trainer, started = recipe.trainer(device), time.perf_counter()
-    model = trainer.train(recipe.name)
-    description = {
-        "defense": recipe.name,
-        "settings": recipe.defense.settings(),
-        "task": asdict(recipe.task),
-        "dataset": recipe.dataset,
-        "profile": recipe.profile,
-        "training_data_sha256": recipe.training_digest,
-        "history": trainer.position.history,
-        "seconds": round(time.perf_counter() - started, 1),
-        "versions": {package: version(package) for package in ("rvbench", "torch")},
-        **recipe.test_accuracy(model),
-    }
-    write_weights(recipe.cached_path, model, description)
-    shutil.rmtree(trainer.workshop.folder, ignore_errors=True)
-    return load(recipe.cached_path)
