@@ -1,6 +1,6 @@
 """From names and --set values to configured attacks and trained defenses."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,14 @@ from torch import nn
 from rvbench.attacks import attacks
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.method import Method
+from rvbench.core.progress import say
 from rvbench.data.images import Dataset, Images
 from rvbench.defenses import defenses, zoo
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.training.data import Split
 from rvbench.evaluation.cells import NamedAttack
 from rvbench.evaluation.entrant import Conditions, entered
+from rvbench.evaluation.plan import Untrained
 from rvbench.evaluation.subject import Subject
 
 
@@ -103,6 +105,33 @@ def defense_subject(
     if trained.description["defense"] != name:
         raise UserError(f"{weights} holds the defense {trained.description['defense']}, not {name}.")
     return subject_of(trained, dataset, profile)
+
+
+def planned_subject(
+    name: str,
+    dataset: Dataset,
+    profile: str,
+    settings: Mapping[str, Any],
+    device: torch.device,
+    *,
+    train: bool = True,
+    weights: Path | None = None,
+) -> Subject | Untrained:
+    """Like `defense_subject`, but any training is left to a plan."""
+    if weights or not train:
+        return defense_subject(name, dataset, profile, settings, device, train=False, weights=weights)
+    recipe = recipe_for(name, dataset, profile, settings)
+    return planned(name, recipe, partial(subject_of, dataset=dataset, profile=profile))
+
+
+def planned(name: str, recipe: zoo.BaseRecipe, subject: Callable[[Any], Subject | Untrained]) -> Subject | Untrained:
+    """`subject` of what the recipe loads, if its weights are there and intact."""
+    try:
+        found = recipe.load(path) if (path := recipe.existing_file()) else None
+    except UserError as error:
+        say(f"{error} It will be trained again.")
+        found = None
+    return Untrained(name, recipe, subject) if found is None else subject(found)
 
 
 def _in_memory(images: Images) -> Split:

@@ -4,12 +4,15 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
 from rvbench.cli.config import config_option
 from rvbench.core.errors import UserError
+
+if TYPE_CHECKING:
+    from rvbench.commands.run import PartlyFailed
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -81,6 +84,13 @@ evaluation_options = together(
     setup_options,
 )
 
+worker_options = together(
+    click.option("--workers", type=int, metavar="N", help="Run jobs on N local processes."),
+    click.option("--ray-address", metavar="HOST:PORT", help="Run jobs on this Ray cluster."),
+)
+
+dry_run_option = click.option("--dry-run", is_flag=True, help="Print the plan and a time estimate; run nothing.")
+
 model_options = together(
     click.option(
         "--model", multiple=True, metavar="SPEC", help="FILE.py:NAME, module:NAME, timm:NAME, hf:NAME or FILE.pt2."
@@ -109,6 +119,14 @@ def working() -> Iterator[None]:
     keep_freed_memory()
     with redirect_stdout(sys.stderr):
         yield
+
+
+def exit_after_failures(failed: "PartlyFailed") -> NoReturn:
+    """Status 2 if the user can mend them all, otherwise 3."""
+    if all(isinstance(failure.error, UserError) for failure in failed.failures):
+        raise failed
+    click.echo(f"Failed: {failed}", err=True)
+    sys.exit(3)
 
 
 def print_json(records: Any) -> None:

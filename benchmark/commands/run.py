@@ -2,11 +2,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rvbench.catalogue import configure, defense_subject
+from rvbench.catalogue import configure, planned_subject
 from rvbench.commands.setup import Location, Names, Radii, Setup, as_list, name_list, threats_of
 from rvbench.core.errors import UserError
 from rvbench.defenses import defenses
-from rvbench.evaluation.runner import Failure, Report, run_grid
+from rvbench.evaluation.forecast import forecast
+from rvbench.evaluation.plan import Failure, Untrained
+from rvbench.evaluation.runner import Grid, Report, run_plan
 from rvbench.evaluation.subject import Subject
 from rvbench.profiles import DEFAULT_ATTACK, RUN_IMAGES
 from rvbench.records.store import Record
@@ -18,11 +20,7 @@ class PartlyFailed(UserError):
 
     def __init__(self, failures: Sequence[Failure], records: list[Record]) -> None:
         self.failures, self.records = failures, records
-        super().__init__("\n".join(f"{failure.what}: {_reason(failure.error)}" for failure in failures))
-
-
-def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        super().__init__("\n".join(sorted(map(str, failures))))
 
 
 def run(
@@ -36,9 +34,13 @@ def run(
     plot: Location | None = None,
     save_adv: Location | None = None,
     show: Location | None = None,
+    dry_run: bool = False,
     **options: Any,
 ) -> list[Record]:
-    """Every defense and model under every attack and radius; the records that `rvbench run --json` prints."""
+    """Every defense and model under every attack and radius; the records that `rvbench run --json` prints.
+
+    With `dry_run` the records describe the plan instead, and nothing is trained or attacked.
+    """
     setup, threats = Setup(**options), threats_of(eps, norm)
     names, specs, attack_names = name_list(defense), as_list(model), name_list(attack)
     if not names and not specs:
@@ -51,14 +53,15 @@ def run(
     settings, attacks = configure([*names, *sources], attack_names, setup.profile, setup.settings)
     weights = setup.defense_weights(names, specs)
     conditions = setup.conditions(RUN_IMAGES)
-    subjects, failures = setup.own_models(specs), []
+    subjects: list[Subject | Untrained] = [*setup.own_models(specs)]
+    failures, workers = [], setup.where
     if (save_adv or show) and (len(names) + len(subjects), len(threats)) != (1, 1):
         raise UserError("--save-adv and --show take one model and one radius.")
     _check_outputs(plot, save_adv, show)
 
-    def obtain(name: str, file: Path | None) -> Subject:
+    def obtain(name: str, file: Path | None) -> Subject | Untrained:
         device = setup.torch_device
-        return defense_subject(
+        return planned_subject(
             name, setup.data, setup.profile, settings[name], device, train=not setup.no_train, weights=file
         )
 
@@ -68,8 +71,12 @@ def run(
             subjects.append(obtain(name, weights))
         except UserError as error:
             failures.append(Failure(name, error))
-    keep_points = bool(save_adv or show)
-    report = run_grid(subjects, attacks, threats, conditions, setup.store, source=crafted_on, keep_points=keep_points)
+    grid = Grid(subjects, attacks, threats, conditions, crafted_on, keep_points=bool(save_adv or show))
+    if dry_run and failures:
+        raise PartlyFailed(failures, [])
+    if dry_run:
+        return forecast([grid], setup.store)
+    (report,) = run_plan([grid], setup.store, workers)
     records = [public_fields(record) for record in report.records()]
     if failures or report.failures:
         raise PartlyFailed([*failures, *report.failures], records)

@@ -17,6 +17,7 @@ from rvbench.core.threat import Threat
 from rvbench.data import Dataset, open_dataset
 from rvbench.evaluation.entrant import Conditions
 from rvbench.evaluation.subject import Subject
+from rvbench.execution.workers import Workers
 from rvbench.loading import load_subject
 from rvbench.profiles import DEFAULT_DATASET, DEFAULT_EPS, default_profile
 from rvbench.records.store import Store
@@ -70,6 +71,8 @@ class Setup:
     model_args: Mapping[str, Any] = field(default_factory=dict)
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
+    workers: int | None = None
+    ray_address: str | None = None
 
     def __post_init__(self) -> None:
         self.profile = self.profile or default_profile(str(self.dataset))
@@ -86,6 +89,12 @@ class Setup:
     @cached_property
     def torch_device(self) -> torch.device:
         return pick_device(self.device)
+
+    @cached_property
+    def where(self) -> Workers:
+        any_gpu = self.torch_device.type == "cuda" and str(self.device) in ("auto", "cuda")
+        device = torch.device("cuda") if any_gpu else self.torch_device
+        return Workers(count=self.workers, ray_address=self.ray_address, device=device)
 
     @cached_property
     def store(self) -> Store:

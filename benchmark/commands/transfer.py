@@ -1,9 +1,12 @@
 from typing import Any
 
-from rvbench.catalogue import configure, defense_subject
+from rvbench.catalogue import configure, planned_subject
+from rvbench.commands.run import PartlyFailed
 from rvbench.commands.setup import Names, Radii, Setup, as_list, name_list, threats_of
 from rvbench.core.errors import UserError
-from rvbench.evaluation.transfer import members_of, run_transfer
+from rvbench.evaluation.plan import Plan, Untrained
+from rvbench.evaluation.subject import Subject
+from rvbench.evaluation.transfer import Transfer
 from rvbench.profiles import TRANSFER_IMAGES
 from rvbench.records.store import Record
 from rvbench.records.summaries import public_fields
@@ -25,22 +28,17 @@ def transfer(
     settings, attacks = configure(names, name_list(attack), setup.profile, setup.settings)
     weights = setup.defense_weights(names, specs)
     conditions, own = setup.conditions(TRANSFER_IMAGES), setup.own_models(specs)
-    groups: list[tuple[str, list, Record]] = []
-    for name in names:
-        subject = defense_subject(
-            name,
-            setup.data,
-            setup.profile,
-            settings[name],
-            setup.torch_device,
-            train=not setup.no_train,
-            weights=weights,
-        )
-        groups.append((name, members_of(subject), subject.changes))
-    if own:
-        groups.append((" + ".join(subject.name for subject in own), own if len(own) > 1 else members_of(own[0]), {}))
-    return [
-        public_fields(record)
-        for name, members, changes in groups
-        for record in run_transfer(name, members, attacks, threats, conditions, setup.store, changes)
+    device, train = setup.torch_device, not setup.no_train
+    ensembles: list[Subject | Untrained | list[Subject]] = [
+        planned_subject(name, setup.data, setup.profile, settings[name], device, train=train, weights=weights)
+        for name in names
     ]
+    if own:
+        ensembles.append(own if len(own) > 1 else own[0])
+    with Plan(setup.store, setup.where) as plan:
+        reports = [Transfer(each, attacks, threats, conditions).add_to(plan) for each in ensembles]
+        plan.run()
+    records = [public_fields(record) for report in reports for record in report.records()]
+    if failures := [failure for report in reports for failure in report.failures]:
+        raise PartlyFailed(failures, records)
+    return records

@@ -72,12 +72,20 @@ class Cell:
         self._finish_if_complete()
         return {index: self._shard(rows) for index, rows in enumerate(self._slices) if index not in self._results}
 
-    def add(self, index: int, result: ShardResult) -> None:
+    def missing_slices(self) -> list[slice]:
+        """The images that `missing_shards` would cover, found without computing or writing anything."""
+        if not self.keep_points and self.store.read("runs", self.key):
+            return []
+        return [rows for index, rows in enumerate(self._slices) if not self._read_shard(index)]
+
+    def keep(self, index: int, result: ShardResult) -> None:
         key = digest(self.key, index)
         if result.points is not None and (path := self.store.path("shards", key, ".safetensors")):
             with atomic_write(path) as file:
                 file.write(save({"points": result.points}))
         self.store.write("shards", key, result.record)
+
+    def add(self, index: int, result: ShardResult) -> None:
         self._results[index], self._computed = result, True
         self._finish_if_complete()
 
@@ -147,6 +155,9 @@ class Cell:
             attack = {"attack_version": self.attack.attack.version, "attack_settings": self.attack.attack.settings()}
             smaller_eps = self.smaller.threat.eps if self.smaller else None
             record["provenance"] = {**self.entrant.provenance, **attack, "includes_eps": smaller_eps}
+            # Shards may have run on other machines, or before an interruption.
+            machines = {record["provenance"]["hardware"], *filter(None, (shard.get("hardware") for shard in shards))}
+            record["provenance"]["hardware"] = "; ".join(sorted(machines))
             self.store.write("runs", self.key, record)
         self.record = {**record, "cached": not self._computed}
 

@@ -15,7 +15,7 @@ from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.data.images import Images
 from rvbench.evaluation.inspection import accuracy_findings, inspect_model
-from rvbench.evaluation.shards import clean_outcomes, within_memory
+from rvbench.evaluation.shards import clean_outcomes, hardware, within_memory
 from rvbench.evaluation.subject import Subject, borrowed, model_key, tensors_of
 from rvbench.records.outcomes import Outcomes
 from rvbench.records.statistics import accuracy_interval
@@ -43,12 +43,10 @@ class Conditions:
         return {"dataset": self.dataset, "profile": self.profile, "n": len(self.images), "seed": self.seed}
 
     def provenance(self) -> Record:
-        on_gpu = self.device.type == "cuda"
-        hardware = torch.cuda.get_device_name(self.device) if on_gpu else torch.backends.cpu.get_cpu_capability()
         return {
             "data_sha256": self.images.digest,
             "versions": _versions(),
-            "hardware": f"{self.device.type} {platform.machine()} {hardware}",
+            "hardware": hardware(self.device),
             "threads": torch.get_num_threads(),
         }
 

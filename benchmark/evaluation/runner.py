@@ -1,35 +1,31 @@
-"""Runs a grid of models, attacks and radii."""
+"""Runs grids of models, attacks and radii."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from rvbench.core.errors import UserError
-from rvbench.core.progress import progress_bar
 from rvbench.core.threat import Threat
 from rvbench.evaluation.cells import Cell, NamedAttack
-from rvbench.evaluation.entrant import Conditions, entered
+from rvbench.evaluation.entrant import Conditions, Entrant
+from rvbench.evaluation.plan import Failure, Plan, Untrained
 from rvbench.evaluation.shards import Shard, ShardResult, run_shard
 from rvbench.evaluation.subject import Subject
+from rvbench.execution.pool import Job
+from rvbench.execution.workers import IN_PROCESS, Workers
 from rvbench.records.store import Record, Store
 from rvbench.records.summaries import worst_case_run
 
 
-@dataclass(frozen=True)
-class Failure:
-    what: str
-    error: Exception
-
-
 @dataclass
 class Report:
-    """Finished cells, grouped by model and threat, and what failed."""
+    """Cells, grouped by model and threat, and what failed."""
 
     groups: list[list[Cell]] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
 
     def records(self) -> list[Record]:
-        """One per cell and, where a group has several, their worst case."""
+        """One per finished cell and, where a group has several, their worst case."""
         records = []
         for group in self.groups:
             runs = [cell.record for cell in group if cell.record]
@@ -37,73 +33,123 @@ class Report:
         return records
 
 
+@dataclass(frozen=True)
+class Grid:
+    """Every subject under every attack and threat. Each radius starts from what the next smaller one has found."""
+
+    subjects: Sequence[Subject | Untrained]
+    attacks: Sequence[NamedAttack]
+    threats: Sequence[Threat]
+    conditions: Conditions
+    source: Subject | Untrained | None = None  # the model that points are crafted on, if it is another
+    keep_points: bool = False
+
+    @property
+    def radii(self) -> list[Threat]:
+        return sorted(set(self.threats), key=lambda threat: threat.eps)
+
+    def curve(self, entrant: Entrant, attack: NamedAttack, source: Entrant | None, store: Store) -> list[Cell]:
+        cells: list[Cell] = []
+        for threat in self.radii:
+            cells.append(Cell(entrant, attack, threat, store, source, cells[-1] if cells else None, self.keep_points))
+        return cells
+
+    def add_to(self, plan: Plan) -> Report:
+        """The report is complete once the plan has run. Its order does not depend on which job ends first."""
+        report = Report([[] for _ in range(len(self.subjects) * len(self.radii))])
+
+        def evaluate(position: int, source: Entrant | None, subject: Subject) -> None:
+            entrant = plan.enter(subject, self.conditions)
+            if source and entrant.target.num_classes != source.target.num_classes:
+                raise UserError(f"The source {source.subject.name} and the scored model differ in their classes.")
+            for attack in self.attacks:
+                curve = self.curve(entrant, attack, source, plan.store)
+                for group, cell in zip(report.groups[position * len(curve) :], curve, strict=False):
+                    group.append(cell)
+                _run_curve(plan, curve, report.failures)
+
+        def start(source: Subject | None) -> None:
+            crafted_on = plan.enter(source, self.conditions) if source else None
+            # Trainings go first, because they take longest.
+            for position, subject in sorted(enumerate(self.subjects), key=lambda pair: isinstance(pair[1], Subject)):
+                then = partial(evaluate, position, crafted_on)
+                plan.once_trained(subject, self.conditions.device, then, report.failures)
+
+        if self.source:
+            plan.once_trained(self.source, self.conditions.device, start, report.failures)
+        else:
+            start(None)
+        return report
+
+
+def run_plan(grids: Sequence[Grid], store: Store, workers: Workers = IN_PROCESS) -> list[Report]:
+    """A failure ends its own training or cell, and nothing else."""
+    with Plan(store, workers) as plan:
+        reports = [grid.add_to(plan) for grid in grids]
+        plan.run()
+    return [Report([group for group in report.groups if group], report.failures) for report in reports]
+
+
 def run_grid(
-    subjects: Sequence[Subject],
+    subjects: Sequence[Subject | Untrained],
     attacks: Sequence[NamedAttack],
     threats: Sequence[Threat],
     conditions: Conditions,
     store: Store,
     *,
-    source: Subject | None = None,
+    source: Subject | Untrained | None = None,
     keep_points: bool = False,
+    workers: Workers = IN_PROCESS,
 ) -> Report:
-    """Radii run from small to large, and each starts from what the one before has found. A failure ends its cell only."""
-    report = Report()
-    with ExitStack() as stack:
-        crafted_on = stack.enter_context(entered(source, conditions)) if source else None
-        entrants = []
-        for subject in subjects:
-            try:
-                entrants.append(stack.enter_context(entered(subject, conditions)))
-            except UserError as error:
-                report.failures.append(Failure(subject.name, error))
-        if crafted_on and any(e.target.num_classes != crafted_on.target.num_classes for e in entrants):
-            raise UserError(f"The source {crafted_on.subject.name} and the scored model differ in their classes.")
-        groups: list[list[list[Cell]]] = [[] for _ in entrants]
-        for threat in sorted(set(threats), key=lambda threat: threat.eps):
-            for entrant, curve in zip(entrants, groups, strict=True):
-                previous = (
-                    [cell if cell.record else cell.smaller for cell in curve[-1]] if curve else [None] * len(attacks)
-                )
-                curve.append(
-                    [
-                        Cell(entrant, attack, threat, store, crafted_on, smaller, keep_points)
-                        for attack, smaller in zip(attacks, previous, strict=True)
-                    ]
-                )
-            report.failures += _run_cells([cell for curve in groups for cell in curve[-1]], str(threat))
-    report.groups = [group for curve in groups for group in curve]
-    return report
+    return run_plan([Grid(subjects, attacks, threats, conditions, source, keep_points)], store, workers)[0]
 
 
-def _run_cells(cells: list[Cell], label: str) -> list[Failure]:
-    failures: dict[int, Failure] = {}
-    jobs: list[tuple[Cell, int, Shard]] = []
-    for cell in cells:
+def _run_curve(plan: Plan, curve: list[Cell], failures: list[Failure]) -> None:
+    """Submit the shards of the first cell that is not stored, and come back for the next when they have ended."""
+    for position, cell in enumerate(curve):
+        if cell.smaller and not cell.smaller.record:
+            cell.smaller = cell.smaller.smaller
         try:
-            jobs += [(cell, index, shard) for index, shard in cell.missing_shards().items()]
-        except UserError as error:
-            failures[id(cell)] = Failure(str(cell), error)
-    for position, result in _run_here([(str(cell), shard) for cell, _, shard in jobs], label):
-        cell, index, _ = jobs[position]
-        if isinstance(result, Exception):
-            failures.setdefault(id(cell), Failure(str(cell), result))
-        else:
-            cell.add(index, result)
-    return list(failures.values())
+            if shards := cell.missing_shards():
+                _Pending(plan, cell, curve[position + 1 :], failures, shards).submit()
+                return
+        except Exception as error:  # a plug-in attack can raise anything
+            failures.append(Failure(str(cell), error))
 
 
-def _run_here(jobs: list[tuple[str, Shard]], label: str) -> Iterator[tuple[int, ShardResult | Exception]]:
-    if not jobs:
-        return
-    with progress_bar(label, max(1, sum(shard.expected_passes for _, shard in jobs))) as bar:
-        for position, (name, shard) in enumerate(jobs):
-            bar.set_description_str(name, refresh=False)
-            end = bar.n + shard.expected_passes
-            result: ShardResult | Exception
-            try:
-                result = run_shard(shard, lambda passes, end=end: bar.update(min(passes, end - bar.n)))  # type: ignore[misc]
-            except Exception as error:  # a user's model or attack can raise anything
-                result = error
-            bar.update(end - bar.n)
-            yield position, result
+@dataclass
+class _Pending:
+    """A cell whose shards are on their way."""
+
+    plan: Plan
+    cell: Cell
+    larger: list[Cell]
+    failures: list[Failure]
+    shards: dict[int, Shard]
+    later_passes: int = 0  # of the larger radii, as far as this cell can tell
+    has_failed: bool = False
+
+    def submit(self) -> None:
+        self.later_passes = len(self.larger) * sum(shard.expected_passes for shard in self.shards.values())
+        self.plan.expect(self.later_passes)
+        for index, shard in self.shards.items():
+            job = Job(
+                function=run_shard,
+                work=shard,
+                reused=("target", "source"),
+                keep=partial(self.cell.keep, index),
+                then=partial(self.ended, index),
+                failed=partial(self.ended, index),
+            )
+            self.plan.submit(str(self.cell), shard.expected_passes, job)
+
+    def ended(self, index: int, outcome: ShardResult | Exception) -> None:
+        if not isinstance(outcome, Exception):
+            self.cell.add(index, outcome)
+        elif not self.has_failed:
+            self.has_failed = True
+            self.failures.append(Failure(str(self.cell), outcome))
+        del self.shards[index]
+        if not self.shards:
+            self.plan.expect(-self.later_passes)
+            _run_curve(self.plan, self.larger, self.failures)

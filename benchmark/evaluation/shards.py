@@ -1,5 +1,6 @@
 """The unit of work: one attack on a fixed slice of images, with a seed of its own."""
 
+import platform
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -47,6 +48,11 @@ class Shard:
 class ShardResult:
     record: Record  # outcomes, the rows whose point is new, costs, warnings and notes
     points: Tensor | None  # of those rows
+
+
+def hardware(device: torch.device) -> str:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+    return f"{device.type} {platform.machine()} {name}"
 
 
 def within_memory(work: Callable[[], Result], *targets: Target) -> Result:
@@ -106,6 +112,7 @@ def _attack_and_judge(shard: Shard, on_pass: Callable[[int], object] | None) -> 
         "forward_passes": ledger.forward,
         "backward_passes": ledger.backward,
         "seconds": time.perf_counter() - started,
+        "hardware": hardware(shard.device),
         "warnings": [asdict(warning) for warning in ledger.warnings.values()],
         "notes": [asdict(note) for note in ledger.notes],
     }

@@ -2,27 +2,28 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 
 from rvbench.core.errors import UserError
 from rvbench.core.keys import digest
 from rvbench.core.model import Ensemble
-from rvbench.core.progress import progress_bar
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger
 from rvbench.core.threat import Threat
 from rvbench.evaluation.cells import JUDGE_VERSION, NamedAttack
-from rvbench.evaluation.entrant import Conditions, Entrant, entered
+from rvbench.evaluation.entrant import Conditions, Entrant
 from rvbench.evaluation.judge import judge
+from rvbench.evaluation.plan import Failure, Plan, Untrained
 from rvbench.evaluation.shards import propose, within_memory
 from rvbench.evaluation.subject import Subject
+from rvbench.execution.pool import Job, OnPass
 from rvbench.records.outcomes import Outcomes, concatenate
 from rvbench.records.statistics import accuracy_interval
-from rvbench.records.store import Record, Store
+from rvbench.records.store import Record
 
 
 def members_of(subject: Subject) -> list[Subject]:
@@ -41,40 +42,86 @@ def members_of(subject: Subject) -> list[Subject]:
     ]
 
 
-def run_transfer(
-    name: str,
-    members: Sequence[Subject],
-    attacks: Sequence[NamedAttack],
-    threats: Sequence[Threat],
-    conditions: Conditions,
-    store: Store,
-    changes: Record | None = None,
-) -> list[Record]:
-    """One record per attack and threat. Every image counts, also those that a member gets wrong when clean."""
-    if len(members) < 2:
-        raise UserError("Transfer needs at least two models.")
-    records = []
-    with ExitStack() as stack:
-        entrants = [stack.enter_context(entered(member, conditions)) for member in members]
+@dataclass
+class TransferReport:
+    places: list[Record | None]  # one for each threat and attack; None where it failed
+    failures: list[Failure] = field(default_factory=list)
+
+    def records(self) -> list[Record]:
+        return list(filter(None, self.places))
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """One job per attack and threat. Every image counts, also those that a member gets wrong when clean."""
+
+    ensemble: Subject | Untrained | Sequence[Subject]  # separate models count as one ensemble
+    attacks: Sequence[NamedAttack]
+    threats: Sequence[Threat]
+    conditions: Conditions
+
+    def add_to(self, plan: Plan) -> TransferReport:
+        """The report is complete once the plan has run."""
+        report = TransferReport([None] * (len(self.threats) * len(self.attacks)))
+
+        def start(subject: Subject) -> None:
+            self._start(plan, report, subject.name, members_of(subject), subject.changes)
+
+        if isinstance(self.ensemble, Sequence):
+            self._start(plan, report, " + ".join(member.name for member in self.ensemble), self.ensemble, {})
+        else:
+            plan.once_trained(self.ensemble, self.conditions.device, start, report.failures)
+        return report
+
+    def _start(
+        self, plan: Plan, report: TransferReport, name: str, members: Sequence[Subject], changes: Record
+    ) -> None:
+        conditions = self.conditions
+        if len(members) < 2:
+            raise UserError("Transfer needs at least two models.")
+        entrants = [plan.enter(member, conditions) for member in members]
         if len({entrant.target.num_classes for entrant in entrants}) > 1:
             raise UserError("The models differ in their number of classes, so they cannot share labels.")
-        for threat in threats:
-            for attack in attacks:
-                names = {"ensemble": name, "defense": name, "defense_changes": changes or {}, **conditions.fields()}
-                names |= {"attack": attack.name, "attack_changes": attack.changes, **asdict(threat)}
-                names["members"] = [member.name for member in members]
-                work = [entrant.key for entrant in entrants], attack.identity, asdict(threat)
-                key = digest(JUDGE_VERSION, work, conditions.images.digest, conditions.seed)
-                stored = store.read("transfers", key)
-                record = {**(stored or _measure(entrants, attack, threat)), **names}
-                if not stored:
-                    store.write("transfers", key, record)
-                records.append({**record, "cached": bool(stored)})
-    return records
+
+        def submit(place: int, threat: Threat, attack: NamedAttack) -> None:
+            names = {"ensemble": name, "defense": name, "defense_changes": changes, **conditions.fields()}
+            names |= {"attack": attack.name, "attack_changes": attack.changes, **asdict(threat)}
+            names["members"] = [member.name for member in members]
+            work = [entrant.key for entrant in entrants], attack.identity, asdict(threat)
+            key = digest(JUDGE_VERSION, work, conditions.images.digest, conditions.seed)
+            label = f"{name}, transfer, {attack.name}, {threat}"
+
+            def fill(record: Record, cached: bool = False) -> None:
+                report.places[place] = {**record, **names, "cached": cached}
+
+            if stored := plan.store.read("transfers", key):
+                fill(stored, cached=True)
+                return
+            job = Job(
+                function=_measure,
+                work=_Matrix(entrants, attack, threat),
+                reused=("entrants",),
+                keep=lambda record: plan.store.write("transfers", key, {**record, **names}),
+                then=fill,
+                failed=lambda error: report.failures.append(Failure(label, error)),
+            )
+            passes = sum(attack.attack.expected_passes(entrant.target) for entrant in entrants)
+            plan.submit(label, passes * len(conditions.images), job)
+
+        for place, (threat, attack) in enumerate(product(self.threats, self.attacks)):
+            submit(place, threat, attack)
 
 
-def _measure(entrants: list[Entrant], attack: NamedAttack, threat: Threat) -> Record:
-    conditions, started, ledger = entrants[0].conditions, time.perf_counter(), Ledger()
+@dataclass(frozen=True)
+class _Matrix:
+    entrants: list[Entrant]
+    attack: NamedAttack
+    threat: Threat
+
+
+def _measure(work: _Matrix, on_pass: OnPass) -> Record:
+    entrants, attack, threat = work.entrants, work.attack, work.threat
+    conditions, started, ledger = entrants[0].conditions, time.perf_counter(), Ledger(on_pass=on_pass)
     slices, targets = list(conditions.images.slices(attack.attack.shard_size)), [e.target for e in entrants]
 
     def score_all(attacked: int, rows: slice) -> list[Outcomes]:
@@ -84,13 +131,9 @@ def _measure(entrants: list[Entrant], attack: NamedAttack, threat: Threat) -> Re
             return [judge(replace(target, ledger=Ledger()), points, y, clean=False) for target in targets]
 
     outcomes = []
-    with progress_bar(f"transfer, {attack.name}, {threat}", len(entrants) * len(slices)) as bar:
-        for attacked in range(len(entrants)):
-            parts = []
-            for rows in slices:
-                parts.append(within_memory(partial(score_all, attacked, rows), *targets))
-                bar.update()
-            outcomes.append([concatenate(column) for column in zip(*parts, strict=True)])
+    for attacked in range(len(entrants)):
+        parts = [within_memory(partial(score_all, attacked, rows), *targets) for rows in slices]
+        outcomes.append([concatenate(column) for column in zip(*parts, strict=True)])
 
     n, matrix = len(conditions.images), np.array([[cell.accuracy for cell in row] for row in outcomes])
     average = float(matrix[~np.eye(len(matrix), dtype=bool)].mean())

@@ -1,0 +1,151 @@
+"""Training jobs and evaluation jobs, each handed out as soon as what it needs is there."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from rvbench.core.errors import UserError
+from rvbench.core.files import atomic_write
+from rvbench.core.progress import progress_bar
+from rvbench.defenses import defenses, zoo
+from rvbench.evaluation.entrant import Conditions, Entrant, entered
+from rvbench.evaluation.subject import Subject
+from rvbench.execution.pool import Job, OnPass, WorkerError
+from rvbench.execution.workers import Workers
+from rvbench.records.store import Store
+
+
+@dataclass(frozen=True)
+class Failure:
+    what: str
+    error: Exception
+
+    def __str__(self) -> str:
+        named = isinstance(self.error, UserError | WorkerError)
+        return f"{self.what}: {'' if named else type(self.error).__name__ + ': '}{self.error}"
+
+
+@dataclass(frozen=True)
+class Untrained:
+    """A subject whose weights the plan has yet to make."""
+
+    name: str
+    recipe: zoo.BaseRecipe
+    subject: Callable[[Any], "Subject | Untrained"]  # from what the recipe loads; a detector needs a second training
+
+
+@dataclass
+class Plan(ExitStack):
+    """Use it in a `with` block: add the work, then call `run`. Models are handed back when the block ends."""
+
+    store: Store
+    workers: Workers
+    _trainings: dict[Path, list[Callable[[Exception | None], object]]] = field(default_factory=dict)
+    _expected_passes: int = 0
+    _bar: tqdm | None = None
+
+    def __post_init__(self) -> None:
+        super().__init__()
+        self._pool, self._counting = self.workers.pool(), threading.Lock()
+
+    def __exit__(self, *error: Any) -> Any:
+        try:
+            self._pool.close()
+        finally:
+            if self._bar is not None:
+                self._bar.close()
+            super().__exit__(*error)
+
+    def run(self) -> None:
+        self._pool.drain()
+
+    def enter(self, subject: Subject, conditions: Conditions) -> Entrant:
+        return self.enter_context(entered(subject, conditions))
+
+    def once_trained(
+        self,
+        subject: Subject | Untrained,
+        device: torch.device,
+        then: Callable[[Subject], object],
+        failures: list[Failure],
+    ) -> None:
+        """Call `then` with the subject, now or after its training. Subjects with one recipe share one training."""
+
+        def follow(error: Exception | None) -> None:
+            try:
+                if error:
+                    failures.append(Failure(f"training {subject.name}", error))
+                elif isinstance(subject, Subject):
+                    then(subject)
+                else:
+                    trained = subject.recipe.load(subject.recipe.cached_path)
+                    self.once_trained(subject.subject(trained), device, then, failures)
+            except Exception as raised:  # a user's model can raise anything
+                failures.append(Failure(subject.name, raised))
+
+        if isinstance(subject, Subject):
+            follow(None)
+            return
+        path = subject.recipe.cached_path
+
+        def ended(error: Exception | None) -> None:
+            for follower in self._trainings.pop(path):
+                follower(error)
+
+        if path not in self._trainings:
+            self._pool.submit(
+                Job(
+                    function=_train,
+                    work=(subject.recipe, device),
+                    keep=lambda contents: _cache(path, contents),
+                    then=lambda _: ended(None),
+                    failed=ended,
+                )
+            )
+        self._trainings.setdefault(path, []).append(follow)
+
+    def expect(self, passes: int) -> None:
+        """Add work to the progress bar before its jobs are known, or take it off again."""
+        self._expected_passes += passes
+
+    def submit(self, label: str, passes: int, job: Job) -> None:
+        """An evaluation job, which moves the progress bar by `passes` in all."""
+        self.expect(passes)
+        left = passes
+
+        def advance(made: int) -> None:
+            nonlocal left
+            with self._counting:
+                if self._bar is None:
+                    self._bar = progress_bar(label, max(1, self._expected_passes))
+                made = min(made, left)
+                left -= made
+                self._bar.total = max(1, self._expected_passes)
+                self._bar.set_description_str(label, refresh=False)
+                self._bar.update(made)
+
+        def completing(follow_up: Callable[[Any], object]) -> Callable[[Any], object]:
+            return lambda outcome: (advance(passes), follow_up(outcome))
+
+        self._pool.submit(replace(job, on_pass=advance, then=completing(job.then), failed=completing(job.failed)))
+
+
+def _train(work: tuple[zoo.BaseRecipe, torch.device], _: OnPass) -> bytes:
+    """The weight file. Checkpoints stay in the cache of the machine that trains."""
+    recipe, device = work
+    if isinstance(recipe, zoo.Recipe) and recipe.name not in defenses.names():
+        defenses.register(recipe.name)(type(recipe.defense))  # a plug-in that this worker has only been sent
+    zoo.obtain(recipe, device)
+    return (recipe.cached_path if recipe.cached_path.exists() else recipe.shipped_path).read_bytes()
+
+
+def _cache(path: Path, contents: bytes) -> None:
+    if not path.exists() or path.read_bytes() != contents:
+        with atomic_write(path) as file:
+            file.write(contents)

@@ -1,0 +1,78 @@
+"""Workers on a Ray cluster. Ray places the jobs, assigns the GPUs and repeats a job whose worker died."""
+
+import logging
+import socket
+import sys
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from rvbench.core.errors import UserError
+from rvbench.core.progress import say
+from rvbench.execution.parcels import Parcel
+from rvbench.execution.pool import RETRIES, OnPass
+from rvbench.execution.remote import Order, RemotePool, perform
+
+try:
+    import ray
+except ImportError:
+    raise UserError("--ray-address needs Ray. Install rvbench with its `ray` extra.") from None
+
+
+def rvbench_job(order: Order, **reused: Parcel) -> Any:
+    stderr = sys.stderr  # Ray shows it on the driver
+    return perform(order, reused, lambda passes: None, lambda line: print(line, file=stderr, flush=True))
+
+
+class Cluster(RemotePool):
+    def __init__(self, address: str, device: torch.device) -> None:
+        if device.type not in ("cpu", "cuda"):
+            raise UserError(f"Ray cannot assign the device {device.type}. Use --device cpu or cuda.")
+        self._connected_here = not ray.is_initialized()
+        if self._connected_here:
+            _connect(address)
+        super().__init__()
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        cores, on_gpu = [int(node.get("CPU", 0)) for node in nodes], device.type == "cuda"
+        if on_gpu != any(node.get("GPU") for node in nodes):
+            say(
+                "The cluster has no GPU yet, so jobs wait for one. --device cpu uses its cores."
+                if on_gpu
+                else "Jobs run on the CPU, as this command does. To use the cluster's GPUs, start it on a GPU node."
+            )
+        reserved = 1 if on_gpu else max(1, min(torch.get_num_threads(), max(cores)))
+        # max_calls=0 keeps a GPU worker, and the model that it holds, for the next job.
+        self._task = ray.remote(num_cpus=reserved, num_gpus=int(on_gpu), max_retries=RETRIES, max_calls=0)(rvbench_job)
+        self.window = max(64, 2 * sum(cores))
+        self._stored: dict[str, Any] = {}
+        self._unfinished: set[Any] = set()
+
+    def send(self, order: Order, reused: dict[str, Parcel], on_pass: OnPass) -> Future:
+        for parcel in reused.values():
+            if parcel.key not in self._stored:
+                self._stored[parcel.key] = ray.put(parcel)
+        task = self._task.remote(order, **{name: self._stored[parcel.key] for name, parcel in reused.items()})
+        self._unfinished.add(task)
+        future = task.future()
+        future.add_done_callback(lambda _: self._unfinished.discard(task))
+        return future
+
+    def stop(self) -> None:
+        for task in list(self._unfinished):
+            ray.cancel(task, force=True)
+        if self._connected_here:
+            ray.shutdown()
+
+
+def _connect(address: str) -> None:
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    try:
+        if address != "auto":  # Ray would go on trying a wrong address for minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address, logging_level=logging.WARNING)
+    except (OSError, ValueError, OverflowError, RuntimeError) as error:
+        raise UserError(
+            f"Cannot reach a Ray cluster at {address!r} ({error}). Start one with `ray start --head`, and give the "
+            "HOST:PORT that it prints, or `auto` on one of its nodes."
+        ) from None

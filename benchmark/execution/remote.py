@@ -1,0 +1,99 @@
+"""Both ends of a job that runs in another process."""
+
+import io
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import redirect_stderr
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from rvbench.core.devices import keep_freed_memory
+from rvbench.core.errors import UserError
+from rvbench.core.progress import show_progress
+from rvbench.execution.parcels import Parcel, pack
+from rvbench.execution.pool import Job, OnPass, Pool, WorkerError, finished
+
+_KEPT_MODELS = 2  # a shard's model and its source
+
+_opened: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Order:
+    call: Parcel  # the function and its work
+    threads: int  # the driver's: another count would sum floats in another order, and could change a verdict
+    versions: str
+
+
+class RemotePool(Pool):
+    def __init__(self) -> None:
+        super().__init__()
+        self._packed: dict[int, tuple[Any, Parcel]] = {}  # holding the object keeps its id from being used again
+
+    def send(self, order: Order, reused: dict[str, Parcel], on_pass: OnPass) -> Future:
+        raise NotImplementedError
+
+    def start(self, job: Job) -> Future:
+        values = {name: value for name in job.reused if (value := getattr(job.work, name)) is not None}
+        try:
+            reused = {name: self._pack_once(value) for name, value in values.items()}
+            call = pack((job.function, replace(job.work, **dict.fromkeys(values)) if values else job.work))
+        except UserError as error:
+            return finished(error)
+        return self.send(Order(call, torch.get_num_threads(), _versions()), reused, job.on_pass)
+
+    def _pack_once(self, value: Any) -> Parcel:
+        if id(value) not in self._packed:
+            self._packed[id(value)] = value, pack(value)
+        return self._packed[id(value)][1]
+
+
+def perform(order: Order, reused: dict[str, Parcel], on_pass: OnPass, on_line: Callable[[str], object]) -> Any:
+    """The job's result, or its error in a form that the driver can always unpickle."""
+    if order.versions != _versions():
+        return UserError(f"A worker has {_versions()}, but this machine has {order.versions}. Install the same on all.")
+    keep_freed_memory()
+    show_progress()
+    torch.set_num_threads(order.threads)
+    try:
+        with redirect_stderr(_Lines(on_line)):
+            values = {name: _open_once(parcel) for name, parcel in reused.items()}
+            function, work = order.call.open()
+            return function(replace(work, **values) if values else work, on_pass)
+    except UserError as error:
+        return UserError(str(error))
+    except Exception as error:  # a user's model or attack can raise anything
+        described = WorkerError(f"{type(error).__name__}: {error}")
+        described.add_note(traceback.format_exc())
+        return described
+
+
+def _open_once(parcel: Parcel) -> Any:
+    _opened[parcel.key] = _opened.pop(parcel.key) if parcel.key in _opened else parcel.open()
+    for key in list(_opened)[:-_KEPT_MODELS]:
+        del _opened[key]
+    return _opened[parcel.key]
+
+
+def _versions() -> str:
+    return f"rvbench {version('rvbench')} and torch {torch.__version__.partition('+')[0]}"
+
+
+class _Lines(io.StringIO):
+    """Passes messages on, and a progress bar as one line a minute, since many workers share a terminal."""
+
+    def __init__(self, on_line: Callable[[str], object]) -> None:
+        super().__init__()
+        self.on_line, self.last_bar = on_line, time.monotonic()
+
+    def write(self, text: str) -> int:
+        line, is_bar = text.strip(), text.startswith(("\r", "\x1b"))
+        if line and (not is_bar or time.monotonic() - self.last_bar > 60):
+            self.last_bar = time.monotonic()
+            self.on_line(line)
+        return len(text)
