@@ -1,5 +1,6 @@
 """The commands that train and list methods."""
 
+import os
 from typing import Any
 
 import click
@@ -19,6 +20,8 @@ def train(as_json: bool, defense: tuple[str, ...], **options: Any) -> None:
 
     with working():
         records = rvbench.train(defense, **given(options))
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":  # under torchrun, the first process prints
+        return
     if as_json:
         print_json(records)
     else:

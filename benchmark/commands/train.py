@@ -2,12 +2,15 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from rvbench.catalogue import configure, defense_subject, recipe_for, subject_of
 from rvbench.commands.setup import Location, Names, Setup, name_list
+from rvbench.core.distributed import from_first, joined, rank
 from rvbench.core.errors import UserError
 from rvbench.core.files import atomic_write
+from rvbench.core.progress import show_progress
 from rvbench.defenses import zoo
 from rvbench.records.store import Record
 
@@ -20,22 +23,34 @@ def train(defense: Names, *, force: bool = False, output: Location | None = None
     flags = {"train_seed": setup.seed} if setup.seed else {}
     flags |= {"batch_size": setup.batch_size} if setup.batch_size else {}
     settings, _ = configure(names, [], setup.profile, {**flags, **setup.settings})
+    recipes = [recipe_for(name, setup.data, setup.profile, settings[name]) for name in names]
     records = []
-    for name in names:
-        recipe = recipe_for(name, setup.data, setup.profile, settings[name])
-        existed = not force and recipe.existing_file() is not None
-        trained = zoo.obtain(recipe, setup.torch_device, retrain=force)
-        path = Path(output).expanduser() / trained.path.name if output else trained.path
-        if path != trained.path:
-            with trained.path.open("rb") as original, atomic_write(path) as copy:
-                shutil.copyfileobj(original, copy)
-        records.append(
-            {"defense": name, "defense_changes": subject_of(trained, setup.data, setup.profile).changes}
-            | {"dataset": setup.data.name, "profile": setup.profile, "seed": trained.defense.train_seed}
-            | {field: trained.description[field] for field in ("n", "clean_accuracy", "clean_ci95", "seconds")}
-            | {"weights": str(path), "cached": existed}
-        )
-    return records
+    with joined(setup.torch_device) as device:
+        for recipe in recipes:
+            if from_first(recipe.key) != recipe.key:
+                raise UserError("The machines differ in their training images or settings. Give all the same.")
+            if rank():
+                show_progress(False)
+                recipe.trainer(device).follow()
+            else:
+                records.append(_obtain(recipe, setup, device, force, output))
+                from_first(None)
+        return from_first(records)
+
+
+def _obtain(recipe: zoo.Recipe, setup: Setup, device: torch.device, force: bool, output: Location | None) -> Record:
+    existed = not force and recipe.existing_file() is not None
+    trained = zoo.obtain(recipe, device, retrain=force)
+    path = Path(output).expanduser() / trained.path.name if output else trained.path
+    if path != trained.path:
+        with trained.path.open("rb") as original, atomic_write(path) as copy:
+            shutil.copyfileobj(original, copy)
+    return (
+        {"defense": recipe.name, "defense_changes": subject_of(trained, setup.data, setup.profile).changes}
+        | {"dataset": setup.data.name, "profile": setup.profile, "seed": trained.defense.train_seed}
+        | {field: trained.description[field] for field in ("n", "clean_accuracy", "clean_ci95", "seconds")}
+        | {"weights": str(path), "cached": existed}
+    )
 
 
 def load_defense(name: str, **options: Any) -> nn.Module:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
+from rvbench.core.distributed import gathered
 from rvbench.core.method import Profiles
 from rvbench.core.model import Ensemble
 from rvbench.defenses.base import defenses
@@ -83,7 +84,7 @@ class ACN(Vanilla):
             features.append(member.features(x))
             logits.append(member.head(features[-1]))
         with torch.autocast(batch.x.device.type, enabled=False):
-            unit, y = functional.normalize(torch.stack(features).float(), dim=-1), batch.y
+            unit, y = gathered(functional.normalize(torch.stack(features).float(), dim=-1), 1), gathered(batch.y)
             fixed = {name: weights.detach() for name, weights in model.projector.named_parameters()}
             contrastive = contrastive_loss(model.projector(unit.detach()), y, self.temperature)
             diversity = diversity_loss(functional_call(model.projector, fixed, unit), y)

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rvbench.core.distributed import gathered
+
 
 def _scores(representations: Tensor, temperature: float) -> Tensor:
     """Cosines over the temperature, in float32, with each point's own entry left out."""
@@ -15,12 +17,13 @@ def _scores(representations: Tensor, temperature: float) -> Tensor:
 
 def soft_nearest_neighbour_loss(representations: Tensor, labels: Tensor, temperature: float) -> Tensor:
     """Eq. 7 with the distance 1 - cos, whose constant cancels."""
-    scores = _scores(representations, temperature)
+    scores, labels = _scores(gathered(representations), temperature), gathered(labels)
     return (scores.logsumexp(1) - scores.masked_fill(labels[:, None] != labels, -1e9).logsumexp(1)).mean()
 
 
 def contrastive_loss(clean: Tensor, adversarial: Tensor, temperature: float) -> Tensor:
     """Eq. 9: an image and its adversarial version are the positive pair."""
+    clean, adversarial = gathered(clean), gathered(adversarial)
     partner = torch.arange(2 * len(clean), device=clean.device).roll(len(clean))
     return functional.cross_entropy(_scores(torch.cat([clean, adversarial]), temperature), partner)
 

@@ -48,6 +48,7 @@ class Stage:
     descent: Descent
     validate: Callable[[Tensor, Tensor], Tensor] | None = None  # validation images to scores; higher is better
     keep_best: bool = False  # end with the weights of the best validated epoch instead of the last
+    divisible: bool = True  # false: the loss is not a mean over images, so torchrun may not divide its batches
     extras: nn.Module = field(default_factory=nn.Module)  # checkpointed but not shipped; manages its own modes
     setup: Callable[[], None] | None = None  # before the first epoch; not repeated once an epoch has finished
     before_step: Callable[[Batch], None] | None = None  # gradients are ready, the optimiser has not moved yet

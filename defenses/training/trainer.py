@@ -1,9 +1,11 @@
 """Runs the stages of a defense, with validation, checkpoints and resumption."""
 
 import copy
+import io
 import math
 import pickle
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from rvbench.core.devices import has_fast_bfloat16
+from rvbench.core.distributed import alone, averaged, from_first, processes, rank
 from rvbench.core.errors import UserError
 from rvbench.core.files import atomic_write
 from rvbench.core.model import eval_mode
@@ -20,10 +23,14 @@ from rvbench.core.progress import progress_bar, say
 from rvbench.core.seeds import seeded
 from rvbench.defenses.base import Defense
 from rvbench.defenses.networks.layers import Normalize, Task
+from rvbench.defenses.training.compilation import compiled_blocks
 from rvbench.defenses.training.data import Split, augment, hold_out
+from rvbench.defenses.training.parallel import divided, require_divisible
 from rvbench.defenses.training.stage import Batch, Stage, Workshop
 
 CHECKPOINT_VERSION = 1
+
+COMPILE_FROM = 5000  # steps of a stage on CUDA; a shorter one would not repay the minute that compiling can take
 
 
 class TrainingDiverged(UserError):
@@ -57,7 +64,17 @@ class Trainer:
         self.position = Position()
 
     def train(self, label: str = "training") -> nn.Module:
-        saved = self._read_checkpoint()
+        """Under torchrun, the first process calls this and the others `follow`. It alone keeps checkpoints."""
+        for stage in self.stages:
+            require_divisible(stage, len(self.workshop.training))
+        return self._go_on(from_first(self._read_checkpoint()), label)
+
+    def follow(self) -> None:
+        """Take part in the first process's `train`, if it calls that before it sends `from_first(None)`."""
+        while (saved := from_first(None)) is not None:
+            self._go_on(saved, "training")
+
+    def _go_on(self, saved: dict[str, Any], label: str) -> nn.Module:
         if saved:
             self.position = Position(**saved["position"])
             self.model.load_state_dict(saved["model"])
@@ -81,13 +98,12 @@ class Trainer:
                 for step in range(2):
                     started = time.perf_counter()
                     with seeded("estimate"):
-                        batch = self.batch(
-                            stage, torch.arange(len(self.workshop.training))[: stage.batch_size], 0, step
-                        )
-                        self.step(stage, optimizer, batch, hooks=False).item()
+                        batch = self._first_batch(stage, step)
+                        with alone():
+                            self.step(stage, optimizer, batch, hooks=False).item()
                     per_image = (time.perf_counter() - started) / len(batch.y)
             total += per_image * len(self.workshop.training) * stage.epochs
-        return total
+        return total / processes()
 
     def enter(self, stage: Stage) -> torch.optim.Optimizer:
         """Set modes and frozen parts for `stage`, and make its optimiser."""
@@ -105,9 +121,7 @@ class Trainer:
     def step(self, stage: Stage, optimizer: torch.optim.Optimizer, batch: Batch, *, hooks: bool = True) -> Tensor:
         for group in optimizer.param_groups:
             group["lr"] = batch.lr
-        # No cache of cast weights: one made under no_grad, inside an attack, would cut the gradient.
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed_precision(), cache_enabled=False):
-            loss = stage.loss(batch)
+        loss = self._loss(stage, batch)
         optimizer.zero_grad()
         loss.backward()
         if hooks and stage.before_step:
@@ -119,6 +133,26 @@ class Trainer:
             stage.after_step(batch)
         return loss.detach()
 
+    def compiled(self, stage: Stage) -> AbstractContextManager[bool]:
+        """Compilation for an entered stage, where it pays: on CUDA, in one process and for many steps."""
+        if self.device.type != "cuda" or processes() > 1 or stage.epochs * self._steps(stage) < COMPILE_FROM:
+            return nullcontext(False)
+
+        def trial() -> None:
+            with seeded("trial"):
+                self._loss(stage, self._first_batch(stage, 0)).backward()
+
+        return compiled_blocks(nn.ModuleList([self.model, stage.extras]), trial)
+
+    def _first_batch(self, stage: Stage, step: int) -> Batch:
+        rows = torch.arange(len(self.workshop.training))[: stage.batch_size]
+        return self.batch(stage, rows.chunk(processes())[0], 0, step)
+
+    def _loss(self, stage: Stage, batch: Batch) -> Tensor:
+        # No cache of cast weights: one made under no_grad, inside an attack, would cut the gradient.
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed_precision(), cache_enabled=False):
+            return stage.loss(batch)
+
     def _run_stage(self, stage: Stage, label: str, optimizer_state: dict[str, Any] | None) -> None:
         position = self.position
         if stage.setup and not position.epoch:
@@ -128,31 +162,41 @@ class Trainer:
         if optimizer_state:
             optimizer.load_state_dict(optimizer_state)
         steps = self._steps(stage)
-        with progress_bar(f"{label} {stage.name}", stage.epochs * steps, position.epoch * steps) as bar:
+        with (
+            self.compiled(stage),
+            divided(stage) as stage,
+            progress_bar(f"{label} {stage.name}", stage.epochs * steps, position.epoch * steps) as bar,
+        ):
             while position.epoch < stage.epochs:
                 with seeded("epoch", self.defense.train_seed, stage.name, position.epoch):
                     entry = {"loss": self._run_epoch(stage, optimizer, bar)}
                 position.epoch += 1
                 if stage.validate and self._is_validated(position.epoch, stage.epochs):
-                    entry["validation"] = self._validate(stage)
+                    entry["validation"] = from_first(self._validate(stage))
                     if stage.keep_best and entry["validation"] >= position.best_score:
                         position.best_score = entry["validation"]
                         position.best_weights = copy.deepcopy(self.model.state_dict())
-                position.history.append({"stage": stage.name, "epoch": position.epoch, **entry})
+                shared = {"processes": processes()} if processes() > 1 else {}
+                position.history.append({"stage": stage.name, "epoch": position.epoch, **entry, **shared})
                 bar.set_postfix(entry, refresh=False)
-                self._write_checkpoint(optimizer)
+                if not rank():
+                    self._write_checkpoint(optimizer)
         if position.best_weights:
             self.model.load_state_dict(position.best_weights)
 
     def _run_epoch(self, stage: Stage, optimizer: torch.optim.Optimizer, bar: tqdm) -> float:
         order = torch.randperm(len(self.workshop.training)).to(self.device)
         steps, total = self._steps(stage), torch.zeros((), device=self.device)
-        for step in range(steps):
-            rows = order[step * stage.batch_size : (step + 1) * stage.batch_size]
-            total += self.step(stage, optimizer, self.batch(stage, rows, self.position.epoch, step))
-            bar.update()
-            if self.device.type == "cpu":  # elsewhere, reading a value would stall the queue of kernels
-                self._require_finite(stage, total)
+        # All processes draw the same order, but each must draw its own augmentation, masks and random starts.
+        key = self.defense.train_seed, stage.name, self.position.epoch, rank()
+        with seeded("process", *key) if rank() else nullcontext():
+            for step in range(steps):
+                rows = order[step * stage.batch_size : (step + 1) * stage.batch_size].chunk(processes())[rank()]
+                total += self.step(stage, optimizer, self.batch(stage, rows, self.position.epoch, step))
+                bar.update()
+                if self.device.type == "cpu":  # elsewhere, reading a value would stall the queue of kernels
+                    self._require_finite(stage, averaged(total))
+        total = averaged(total)
         self._require_finite(stage, total + sum(weights.detach().sum() for weights in stage.trains.parameters()))
         return total.item() / steps
 
@@ -201,14 +245,16 @@ class Trainer:
             "extras": [stage.extras.state_dict() for stage in self.stages],
             "optimizer": optimizer.state_dict(),
         }
+        contents = io.BytesIO()  # writing straight to a full disk, torch.save would hide the cause
+        torch.save(state, contents)
         with atomic_write(self.checkpoint) as file:
-            torch.save(state, file)
+            file.write(contents.getbuffer())
 
     def _read_checkpoint(self) -> dict[str, Any]:
         if not self.checkpoint.exists():
             return {}
         try:
-            saved = torch.load(self.checkpoint, map_location=self.device, weights_only=True)
+            saved = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
             version = saved["version"]
         except (RuntimeError, OSError, EOFError, KeyError, IndexError, TypeError, pickle.UnpicklingError):
             say(f"{self.checkpoint} is truncated or not a checkpoint of rvbench; training starts again.")
