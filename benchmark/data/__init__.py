@@ -1,20 +1,68 @@
 """Test and training images."""
 
+import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL.Image import Image
+from torch import Tensor
+
+from rvbench.core.errors import UserError
+from rvbench.data.arrays import array_images
 from rvbench.data.builtin import datasets
-from rvbench.data.images import Dataset, Images, TensorImages
+from rvbench.data.folders import open_folders
+from rvbench.data.images import Dataset, Images
+from rvbench.data.items import item_images, split_item
+from rvbench.data.listing import open_listing
 from rvbench.data.npz import open_npz
+from rvbench.data.pictures import Resize
+from rvbench.data.tiny_imagenet import open_tiny_imagenet
 
 __all__ = ["Dataset", "Images", "as_images", "datasets", "open_dataset"]
 
 
-def open_dataset(source: str, data_dir: Path | None = None) -> Dataset:
-    if source.endswith(".npz"):
-        return open_npz(Path(source))
-    return datasets[source](data_dir)
+def open_dataset(source: str, data_dir: Path | None = None, resize: str | int | None = None) -> Dataset:
+    """A registered name, or else a path. A folder with a dataset's name is reached as ./NAME."""
+    path = Path(source).expanduser()
+    suffix = path.suffix.lower()
+    if source in datasets.names() or not (source and (suffix or os.sep in source or path.exists())):
+        dataset = datasets[source](data_dir)
+    elif not path.exists():
+        raise UserError(f"There is no file or folder {path}. Give a path, or one of {', '.join(datasets.names())}.")
+    elif (path / "val" / "val_annotations.txt").is_file() and (path / "wnids.txt").is_file():
+        dataset = open_tiny_imagenet(path)
+    elif path.is_dir() or suffix in (".csv", ".tsv", ".txt"):
+        scaling = None if resize is None else Resize.parse(resize)
+        name = (path.resolve().name if path.is_dir() else path.stem) + (f" at {scaling}" if scaling else "")
+        return (open_folders if path.is_dir() else open_listing)(path, name, scaling)
+    elif suffix == ".npz":
+        dataset = open_npz(path)
+    else:
+        raise UserError(f"{path} is not a folder, an .npz or a .csv. Unpack it, or save it as one of those.")
+    if resize is not None:
+        raise UserError(f"--resize is for class folders and CSVs. For {dataset.name}, resize inside the model.")
+    return dataset
 
 
-def as_images(data: Any) -> Images:
-    return data if isinstance(data, Images) else TensorImages(data[0].detach().cpu(), data[1].cpu())
+def as_images(data: Any, n: int | None = None) -> Images:
+    """Whatever the library takes as data. Given `n`, a long source is read only as far as `first(n)` needs."""
+    if isinstance(data, Images):
+        return data
+    if isinstance(data, str | os.PathLike):
+        folder = os.environ.get("RVBENCH_DATA")
+        return open_dataset(os.fspath(data), Path(folder).expanduser() if folder else None).test
+    if isinstance(data, Mapping) or _is_pair(data):
+        return array_images(*split_item(data), "the data")
+    if isinstance(data, Tensor | np.ndarray) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        raise UserError(f"Expected (images, labels), a Dataset or a DataLoader, but got a {type(data).__name__}.")
+    return item_images(data, n)
+
+
+def _is_pair(data: Any) -> bool:
+    """Images and labels, as opposed to a list of two items, whose second starts with an image."""
+    if not isinstance(data, tuple | list) or len(data) != 2 or isinstance(data[1], Mapping):
+        return False
+    start = data[1][0] if isinstance(data[1], tuple | list) and data[1] else None
+    return not isinstance(start, Image) and getattr(start, "ndim", 0) < 2

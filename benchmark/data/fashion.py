@@ -24,13 +24,12 @@ def load_fashion(split: str, data_dir: Path | None) -> Images:
     images, labels = f"{split}-images-idx3-ubyte", f"{split}-labels-idx1-ubyte"
     names = ["fashion-mnist", "FashionMNIST/raw", "raw"]
     folder = find_folder(data_dir, names, [images, f"{images}.gz"]) or data_cache() / names[0]
-    if folder == data_cache() / names[0] and not (folder / images).is_file():
+    if folder == data_cache() / names[0] and not all(_stored(folder / name).is_file() for name in (images, labels)):
         from torchvision.datasets import FashionMNIST
 
         files = [Download(FashionMNIST.mirrors[0] + file, md5) for file, md5 in FashionMNIST.resources]
-        if not all((folder / f"{name}.gz").is_file() for name in (images, labels)):
-            fetch("fashion-mnist", files, folder)
-    x, y = _read_idx(folder / images, 3), _read_idx(folder / labels, 1).long()
+        fetch("fashion-mnist", files, folder)
+    x, y = _read_idx(_stored(folder / images), 3), _read_idx(_stored(folder / labels), 1).long()
     if len(x) != len(y) or y[:8].tolist() != FIRST_LABELS[split]:
         raise UserError(
             f"{folder} holds another dataset under Fashion-MNIST's file names, perhaps MNIST. Correct --data-dir."
@@ -38,10 +37,13 @@ def load_fashion(split: str, data_dir: Path | None) -> Images:
     return TensorImages(x[:, None], y)
 
 
-def _read_idx(plain: Path, dimensions: int) -> Tensor:
-    path = plain if plain.is_file() else plain.with_suffix(".gz")
+def _stored(plain: Path) -> Path:
+    return plain if plain.is_file() else plain.with_suffix(".gz")
+
+
+def _read_idx(path: Path, dimensions: int) -> Tensor:
     try:
-        content = path.read_bytes() if path == plain else gzip.decompress(path.read_bytes())
+        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         magic, *shape = struct.unpack_from(f">{dimensions + 1}I", content)
         values = bytearray(content[4 * (dimensions + 1) :])
         if magic != 0x800 + dimensions or len(values) != math.prod(shape):

@@ -9,6 +9,16 @@ import torch
 from torch import Tensor
 
 from rvbench.core.errors import UserError
+from rvbench.core.progress import say
+from rvbench.data.sampling import grouped_by_class, stratified_order
+
+
+def as_float(x: Tensor) -> Tensor:
+    return x.float() / 255 if x.dtype == torch.uint8 else x
+
+
+def describe_shape(shape: tuple[int, ...]) -> str:
+    return f"{shape[0]} channel(s) and {shape[1]} x {shape[2]} pixels"
 
 
 class Images:
@@ -27,8 +37,9 @@ class Images:
     def __getitem__(self, rows: Tensor | slice) -> tuple[Tensor, Tensor]:
         """Float32 images in [0, 1], and their labels."""
         rows = torch.arange(len(self))[rows]
-        x = self.read(rows).contiguous()
-        return x / 255 if x.dtype == torch.uint8 else x, self.labels[rows]
+        # With one channel, `contiguous` keeps channels-last strides, and those select kernels that round differently.
+        x = self.read(rows).flatten().view(len(rows), *self.shape)
+        return as_float(x), self.labels[rows]
 
     def subset(self, rows: Tensor) -> "Images":
         return Subset(self, rows)
@@ -39,15 +50,12 @@ class Images:
         return (slice(start, min(start + size, len(self))) for start in range(0, len(self), size))
 
     def first(self, n: int, seed: int = 0) -> "Images":
-        """The first n images or, where they are sorted by class, a seeded sample in the classes' proportions."""
+        """The first n images or, where they are grouped by class, a seeded sample in the classes' proportions."""
         if not 0 < n <= len(self):
             raise UserError(f"--n must be between 1 and {len(self)}, the number of images, but is {n}.")
-        counts = self.labels.unique_consecutive(return_counts=True)[1]
-        if n == len(self) or len(counts) > len(self.labels.unique()):
+        if n == len(self) or not grouped_by_class(self.labels):
             return self.subset(torch.arange(n))
-        generator = torch.Generator().manual_seed(seed)
-        turn = torch.cat([(torch.randperm(count, generator=generator) + 0.5) / count for count in counts.tolist()])
-        return self.subset(turn.argsort(stable=True)[:n].sort().values)
+        return self.subset(stratified_order(self.labels, seed)[:n].sort().values)
 
     @cached_property
     def digest(self) -> str:
@@ -85,7 +93,7 @@ class Dataset:
 
     name: str
     load_test: Callable[[], Images]
-    load_train: Callable[[], Images]  # raises UserError where the source has no training images
+    load_train: Callable[[], Images] | None = None
     family: str = ""  # selects settings in profiles
     class_names: list[str] = field(default_factory=list)
 
@@ -95,4 +103,50 @@ class Dataset:
 
     @cached_property
     def train(self) -> Images:
+        if self.load_train is None:
+            raise UserError(
+                f"{self.name} has only test images. Add a train/ folder, x_train and y_train, or a split column."
+            )
         return self.load_train()
+
+    def with_training_set(self) -> "Dataset":
+        """Itself if it has one. Otherwise a fixed fifth of each class is for testing, and the rest for training."""
+        if self.load_train is not None:
+            return self
+
+        def part(testing: bool) -> Images:
+            order, count = stratified_order(self.test.labels, seed=0), max(1, len(self.test) // 5)
+            if testing:
+                say(f"{self.name} has no training set: {count} of its {len(order)} images are held out for testing.")
+            return self.test.subset((order[:count] if testing else order[count:]).sort().values)
+
+        return own_dataset(f"{self.name} (held-out fifth)", lambda: part(True), lambda: part(False), self.class_names)
+
+
+def own_dataset(
+    name: str, load_test: Callable[[], Images], load_train: Callable[[], Images] | None, class_names: list[str]
+) -> Dataset:
+    """A user's dataset, whose training set leaves out every copy of a test image."""
+    dataset = Dataset(name, load_test, class_names=class_names)
+    if load_train is not None:
+        dataset.load_train = lambda: _without(load_train(), dataset.test, name)
+    return dataset
+
+
+def _without(train: Images, test: Images, name: str) -> Images:
+    if train.shape != test.shape:
+        raise UserError(
+            f"The training images of {name} have {describe_shape(train.shape)}, but its test images have "
+            f"{describe_shape(test.shape)}. Make them alike."
+        )
+    tested = set(_image_digests(test))
+    rows = [row for row, digest in enumerate(_image_digests(train)) if digest not in tested]
+    if not rows:
+        raise UserError(f"Every training image of {name} is also a test image. Give it other images to train on.")
+    if len(rows) < len(train):
+        say(f"Leaving out {len(train) - len(rows)} training images of {name} that are also test images.")
+    return train.subset(torch.tensor(rows))
+
+
+def _image_digests(images: Images) -> Iterator[bytes]:
+    return (hashlib.sha256(image).digest() for rows in images.slices(1024) for image in images[rows][0].numpy())

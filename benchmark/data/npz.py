@@ -4,19 +4,20 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from rvbench.core.errors import UserError
 from rvbench.data.arrays import array_images
-from rvbench.data.images import Dataset, Images
+from rvbench.data.images import Dataset, Images, own_dataset
 from rvbench.data.limits import check_archive_size
 
 
 def open_npz(path: Path) -> Dataset:
     with _opened(path) as archive:
+        assert archive.zip is not None
         check_archive_size(sum(member.file_size for member in archive.zip.infolist()), path)
         keys = set(archive.files)
     test = next((suffix for suffix in ("_test", "_val", "") if {f"x{suffix}", f"y{suffix}"} <= keys), None)
@@ -31,12 +32,14 @@ def open_npz(path: Path) -> Dataset:
             x, y = archive[f"x{suffix}"], archive[f"y{suffix}"]
         return array_images(x, y, str(path))
 
-    def load_train() -> Images:
-        if not {"x_train", "y_train"} <= keys:
-            raise UserError(f"{path} has only test images. To train, add x_train and y_train to it.")
-        return load("_train")
+    def refuse_training() -> Images:
+        raise UserError(
+            f"{path} holds adversarial examples, which are not for training. To score a defense on them, give as "
+            "--weights the file that `rvbench train` names for it."
+        )
 
-    return Dataset(path.stem, lambda: load(test), load_train)
+    load_train = partial(load, "_train") if {"x_train", "y_train"} <= keys else None
+    return own_dataset(path.stem, partial(load, test), refuse_training if "adversarial" in keys else load_train, [])
 
 
 @contextmanager

@@ -1,36 +1,146 @@
 """Image files, decoded when they are asked for."""
 
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
+from rvbench.core.devices import is_out_of_memory
 from rvbench.core.errors import UserError
-from rvbench.data.images import Images
+from rvbench.core.progress import progress_bar
+from rvbench.data.arrays import as_pixels
+from rvbench.data.images import Images, as_float, describe_shape
+from rvbench.data.limits import check_image_size, image_too_large
+
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+
+# The last few cannot be read. They are listed so that such an image is named, and not passed over as a stray file.
+SUFFIXES = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|p[bgnp]m|avif|hei[cf]|jxl|jp2|dcm)$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Resize:
+    """torchvision's Resize(side) and CenterCrop(crop), as they act on a Pillow image."""
+
+    side: int
+    crop: int
+
+    @classmethod
+    def parse(cls, text: str | int) -> "Resize":
+        match = re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", str(text).strip())
+        if not match or not 0 < int(match[2] or match[1]) <= int(match[1]):
+            raise UserError(
+                f"--resize takes a side, and then perhaps a smaller crop, like 224 or 256:224, not {text!r}."
+            )
+        check_image_size(int(match[1]), int(match[1]), f"--resize {text}")
+        return cls(int(match[1]), int(match[2] or match[1]))
+
+    def __str__(self) -> str:
+        return f"{self.side}" if self.side == self.crop else f"{self.side}:{self.crop}"
+
+    def __call__(self, picture: Image.Image) -> Image.Image:
+        width, height = (int(self.side * length / min(picture.size)) for length in picture.size)
+        check_image_size(height, width, "once resized, it")
+        left, top = round((width - self.crop) / 2), round((height - self.crop) / 2)
+        scaled = picture.resize((width, height), Image.Resampling.BILINEAR)
+        return scaled.crop((left, top, left + self.crop, top + self.crop))
 
 
 class FileImages(Images):
-    def __init__(self, paths: Sequence[Path], labels: Sequence[int], shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, paths: Sequence[Path], labels: Sequence[int], shape: tuple[int, ...], resize: Resize | None = None
+    ) -> None:
         super().__init__(torch.tensor(labels, dtype=torch.int64), shape)
-        self.paths = paths
+        self.paths, self.resize = [path.absolute() for path in paths], resize
 
     def read(self, rows: Tensor) -> Tensor:
-        x = torch.empty(len(rows), *self.shape, dtype=torch.uint8)
-        for place, row in enumerate(rows.tolist()):
-            with _opened(self.paths[row]) as picture:
-                x[place] = torch.from_numpy(np.array(picture.convert("RGB"))).permute(2, 0, 1)
+        return stacked([self._read_one(self.paths[row]) for row in rows.tolist()], self.shape)
+
+    def _read_one(self, path: Path) -> Tensor:
+        with _opened(path) as picture:
+            x = picture_pixels(ImageOps.exif_transpose(picture), self.shape[0], self.resize)
+        if x.shape != self.shape:
+            raise UserError(f"{path} has {describe_shape(x.shape)}, not {describe_shape(self.shape)}. Replace it.")
         return x
+
+
+def file_images(paths: Sequence[Path], labels: Sequence[int], resize: Resize | None) -> Images:
+    """Only headers are read here. The images have one channel if all are greyscale, and otherwise three."""
+    channels, sizes = 1, {}
+    with progress_bar("Checking images", len(paths)) as bar:
+        for path in paths:
+            with _opened(path) as picture:
+                sizes[(resize.crop, resize.crop) if resize else _upright_size(picture)] = path
+                channels = 3 if channels == 3 else channels_of(picture)
+            if len(sizes) > 1:
+                both = " but ".join(f"{file} is {height} x {width}" for (height, width), file in sizes.items())
+                raise UserError(
+                    f"The images differ in size: {both}. Add --resize 224 to scale each shorter side to 224 and "
+                    "crop the centre, or --resize 256:224 as is usual for ImageNet."
+                )
+            bar.update()
+    return FileImages(paths, labels, (channels, *next(iter(sizes))), resize)
+
+
+def channels_of(picture: Image.Image) -> int:
+    if picture.mode in ("P", "PA"):
+        palette = picture.getpalette() or []
+        return 1 if palette[0::3] == palette[1::3] == palette[2::3] else 3
+    return 1 if Image.getmodebase(picture.mode) == "L" else 3
+
+
+def picture_pixels(picture: Image.Image, channels: int, resize: Resize | None = None) -> Tensor:
+    """CHW: uint8, or float32 in [0, 1] for greyscale of more than 8 bits. Alpha is dropped, as torchvision does."""
+    if picture.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
+        scale = 1 if picture.mode == "F" else 65535
+        grey = as_pixels((np.asarray(picture, np.float32) / np.float32(scale))[None], "this file")
+        picture = Image.fromarray(grey[0, 0].numpy())
+    else:
+        picture = picture.convert("RGB" if channels == 3 else "L")
+    x = torch.from_numpy(np.atleast_3d(np.array(resize(picture) if resize else picture))).permute(2, 0, 1)
+    return (x.clamp(0, 1) if x.is_floating_point() else x).expand(channels, -1, -1)
+
+
+def stacked(images: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
+    """In uint8 where all of them are."""
+    if not images:
+        return torch.empty(0, *shape, dtype=torch.uint8)
+    return torch.stack(list(images if all(x.dtype == torch.uint8 for x in images) else map(as_float, images)))
+
+
+def _upright_size(picture: Image.Image) -> tuple[int, int]:
+    # PNG's own getexif decodes the whole image, and TIFF reports its size already turned.
+    turned = picture.format != "TIFF" and Image.Image.getexif(picture).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (picture.width, picture.height) if turned else (picture.height, picture.width)
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as picture:
+        # Pillow warns of flaws in metadata, which do not concern the pixels.
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_available_formats()) as picture:
+            check_image_size(picture.height, picture.width, "it")
+            if picture.mode == "I" and picture.format == "TIFF":
+                raise ValueError("it holds signed or 32-bit integers, whose white is unknown")
             yield picture
-    except OSError as error:
-        raise UserError(f"Cannot read the image {path} ({error}). Replace or remove it.") from None
+    except Image.DecompressionBombError:
+        raise image_too_large(path) from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        if is_out_of_memory(error):
+            raise
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        reason = f"it is damaged, or not one of {', '.join(FORMATS)}" if unknown else str(error).rstrip(".")
+        raise UserError(f"Cannot read the image {path}: {reason}. Replace or remove it.") from None
+
+
+def _available_formats() -> list[str]:
+    """Never all of Pillow's: it hands some, such as EPS, to other programs."""
+    Image.init()
+    return [name for name in FORMATS if name in Image.OPEN]

@@ -1,7 +1,10 @@
 """What a few passes reveal about a model, before any attack starts."""
 
+import pickle
+import random
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,18 +13,20 @@ from rvbench.core.devices import is_out_of_memory
 from rvbench.core.errors import Finding, UserError
 from rvbench.core.model import Guarded, input_dtype
 from rvbench.core.target import Ledger, Target
-from rvbench.data.images import Images
+from rvbench.data.images import Images, describe_shape
+from rvbench.evaluation.foreign import describe_error
 from rvbench.evaluation.judge import require_finite_logits
 from rvbench.records.statistics import accuracy_interval
 
 PROBE_IMAGES = 32
+CURE = "Check the normalisation (--mean, --std), the order of the labels and the weights."
 
 
 def inspect_model(
     model: nn.Module, images: Images, device: torch.device, batch_size: int
 ) -> tuple[Target, list[Finding]]:
     """The model as a target, with its traits filled in, and what is suspect about it."""
-    x, y = (tensor.to(device) for tensor in images[: min(PROBE_IMAGES, batch_size)])
+    x, y = (tensor.to(device) for tensor in images.first(min(PROBE_IMAGES, batch_size, len(images)))[:])
     target = Target(model, batch_size=batch_size)
     target.writes_input = _writes_input(model, x)
     with torch.no_grad():
@@ -46,6 +51,12 @@ def inspect_model(
             "logarithms, which underflow on confident predictions. Remove the final softmax."
         )
         findings.append(Finding("probabilities", message))
+    if not target.randomized:
+        findings += _batch_findings(target, x, scores)
+    if (scores.argmax(1) == (answer := int(scores[0].argmax()))).all() and (y != answer).sum() >= 4:
+        findings.append(
+            Finding("near_chance", f"The model answers class {answer} for all {len(x)} images tried. {CURE}")
+        )
     findings += _gradient_findings(target, x, y)
     return replace(target, ledger=Ledger()), findings
 
@@ -53,12 +64,12 @@ def inspect_model(
 def accuracy_findings(accuracy: float, n: int, classes: int, recorded: float | None) -> list[Finding]:
     """Signs that the model is not being fed what it was trained on."""
     low, high = accuracy_interval(accuracy, n)
-    cure = "Check the normalisation (--mean, --std), the order of the labels and the weights."
-    if accuracy <= 1 / classes + 0.1 * (1 - 1 / classes) and n >= 10:
-        message = f"Clean accuracy is {accuracy:.1%} (n = {n}), and chance is {1 / classes:.1%}. {cure}"
+    skill = (accuracy - 1 / classes) / (1 - 1 / classes)
+    if n >= 10 and skill <= (0.3 if low <= 1 / classes else 0.1):  # few images let a guesser score higher
+        message = f"Clean accuracy is {accuracy:.1%} (n = {n}), and chance is {1 / classes:.1%}. {CURE}"
         return [Finding("near_chance", message)]
     if recorded is not None and not low - 0.05 <= recorded <= high + 0.05:
-        message = f"Clean accuracy is {accuracy:.1%} (n = {n}), but the checkpoint records {recorded:.1%}. {cure}"
+        message = f"Clean accuracy is {accuracy:.1%} (n = {n}), but the checkpoint records {recorded:.1%}. {CURE}"
         return [Finding("accuracy_mismatch", message)]
     return []
 
@@ -69,13 +80,11 @@ def _writes_input(model: nn.Module, x: Tensor) -> bool:
         with torch.no_grad():
             model(handed)
     except Exception as error:  # a user's model can raise anything
-        if is_out_of_memory(error):
+        if isinstance(error, UserError) or is_out_of_memory(error):
             raise
-        channels, height, width = x.shape[1:]
         raise UserError(
-            f"The model fails on these images, which have {channels} channel(s) and {height} x {width} pixels: "
-            f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''} "
-            "Give it images with the channel count and size that it was trained on."
+            f"The model fails on these images, which have {describe_shape(x.shape[1:])}: {describe_error(error)}. "
+            "Check that it was trained on that channel count and size."
         ) from error
     return not torch.equal(handed, x.to(handed.dtype))
 
@@ -85,12 +94,34 @@ def _varies(target: Target, x: Tensor) -> bool:
         logits, alarm = target.guarded(x)
         return torch.cat([logits, alarm[:, None]], 1) if isinstance(target.model, Guarded) else logits
 
-    states = torch.get_rng_state()
+    states = _random_states(x.device)
     first = outputs()
     # A model that draws numbers may still repeat itself for a while, as with a coin tossed once a batch.
-    repeats = 4 if torch.equal(states, torch.get_rng_state()) else 40
+    repeats = 4 if states == _random_states(x.device) else 40
     rounding = 1e-5 * first.abs().max()  # some GPU kernels sum in no fixed order
     return any((outputs() - first).abs().max() > rounding for _ in range(repeats))
+
+
+def _random_states(device: torch.device) -> bytes:
+    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    tensors = [state.numpy() for state in (torch.get_rng_state(), *on_gpu)]
+    return pickle.dumps([tensors, np.random.get_state(), random.getstate()])
+
+
+@torch.no_grad()
+def _batch_findings(target: Target, x: Tensor, scores: Tensor) -> list[Finding]:
+    """The same batch size is kept, so that the same kernels run; only an image's neighbours change."""
+    half = len(x) // 2
+    if not half:
+        return []
+    regrouped = replace(target, probabilities=False)(x[torch.arange(len(x)) % half])
+    if (regrouped[:half] - scores[:half]).abs().max() <= 0.02 * scores.abs().max():
+        return []
+    message = (
+        "An image's output depends on the other images in its batch, so the figure changes with the batch size and "
+        "need not hold for one image alone. Look for batch statistics in evaluation mode, or a wrong dim."
+    )
+    return [Finding("batch_dependent", message)]
 
 
 def _are_probabilities(scores: Tensor, dtype: torch.dtype) -> bool:
@@ -110,10 +141,16 @@ def _require_labels_in_range(labels: Tensor, classes: int) -> None:
 
 def _gradient_findings(target: Target, x: Tensor, y: Tensor) -> list[Finding]:
     points = x.clone().requires_grad_()
-    with torch.enable_grad():
-        loss = cross_entropy(target(points), y).sum()
-        gradient = torch.autograd.grad(loss, points, allow_unused=True)[0] if loss.requires_grad else None
     cure = "Plain gradient attacks overrate such a model: trust the figure of `cascade`, which works around it."
+    try:
+        with torch.enable_grad():
+            loss = cross_entropy(target(points), y).sum()
+            gradient = torch.autograd.grad(loss, points, allow_unused=True)[0] if loss.requires_grad else None
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        message = f"Taking a gradient fails ({describe_error(error)}). Mend that, or use an attack that needs none."
+        return [Finding("no_gradients", message)]
     if gradient is None:
         message = f"No gradient reaches the input; look for no_grad, detach or numpy in forward. {cure}"
         return [Finding("no_gradients", message)]

@@ -6,18 +6,20 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rvbench.core.errors import UserError
+from rvbench.core.errors import Finding, UserError
 from rvbench.core.fingerprint import tensor_digest
 from rvbench.core.keys import digest
 from rvbench.core.model import eval_mode, frozen
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
+from rvbench.evaluation.exported import Exported, is_exported
 
 
 @dataclass(frozen=True)
@@ -27,18 +29,46 @@ class Subject:
     recorded_accuracy: float | None = None  # clean accuracy according to its checkpoint
     settings: dict[str, Any] | None = None  # of a registered method; None for a user's own model
     changes: dict[str, Any] = field(default_factory=dict)  # the settings that differ from the profile
+    origin: str = ""  # a digest of the code and arguments that built a user's model
+    findings: tuple[Finding, ...] = ()  # what was suspect in loading it
 
 
 class FunctionModel(nn.Module):
+    """A function as a module. The modules that it uses count as its own, so they too go into evaluation mode."""
+
     def __init__(self, function: Callable[[Tensor], Any]) -> None:
         super().__init__()
         self.function = function
+        self.used = nn.ModuleList(_modules_used_by(function))
+        self.randomized = getattr(function, "randomized", False)
 
     def forward(self, x: Tensor) -> Any:
         return self.function(x)
 
 
-def as_module(model: object) -> nn.Module:
+def _modules_used_by(function: Any) -> list[nn.Module]:
+    if isinstance(function, nn.Module):
+        return [as_module(function)]
+    if isinstance(function, partial):
+        return _modules_used_by(function.func) + _modules_among([*function.args, *function.keywords.values()])
+    if inspect.isfunction(function):
+        inner = [function.__wrapped__] if hasattr(function, "__wrapped__") else []
+        named = [function.__globals__.get(name) for name in function.__code__.co_names]
+        with suppress(ValueError):  # a variable that is not set yet
+            named += [cell.cell_contents for cell in function.__closure__ or ()]
+        return _modules_among([*named, *(function.__defaults__ or ()), *map(_modules_used_by, inner)])
+    owner = getattr(function, "__self__", function)
+    return _modules_among([owner] if isinstance(owner, nn.Module) else [*getattr(owner, "__dict__", {}).values()])
+
+
+def _modules_among(values: list[Any]) -> list[nn.Module]:
+    items = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
+    return [as_module(item) for item in items if isinstance(item, nn.Module)]
+
+
+def as_module(model: Any) -> nn.Module:
+    if is_exported(model):
+        return Exported(model if isinstance(model, nn.Module) else model.module())
     if isinstance(model, nn.Module):
         return model
     if not callable(model) or isinstance(model, type):
@@ -56,7 +86,9 @@ def borrowed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autocast(device.type, enabled=False))
-        if any(tensor.device != device or tensor.is_inference() for tensor in tensors_of(model)):
+        attributes = [value for owner in model.modules() for value in vars(owner).values() if isinstance(value, Tensor)]
+        elsewhere = any(tensor.device != device for tensor in tensors_of(model))
+        if elsewhere or any(tensor.is_inference() for tensor in (*tensors_of(model), *attributes)):
             model = copy.deepcopy(model).to(device)
         stack.enter_context(eval_mode(model))
         stack.enter_context(frozen(model))
@@ -75,21 +107,34 @@ def borrowed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
 def model_key(subject: Subject, target: Target, x: Tensor) -> str:
     """A digest of everything that decides the model's answers.
 
-    A user can change a model without touching its weights, so theirs also covers its code and its output on `x`.
+    A user can change a model without touching its weights, so theirs also covers its code, its plain attributes and
+    its output on `x`.
     """
     weights = tensor_digest(tensors_of(target.model))
     if subject.settings is not None:
         return digest(weights, subject.settings)
+    modules = list(target.model.modules())
     with seeded("identity"), torch.no_grad():
         behaviour = tensor_digest([target(x)])
-    return digest(weights, behaviour, source_digests({type(module) for module in target.model.modules()}))
+    functions = [module.function for module in modules if isinstance(module, FunctionModel)]
+    code = {*map(type, modules), *filter(inspect.isfunction, functions)}
+    return digest(weights, behaviour, subject.origin, list(map(_description, modules)), source_digests(code))
 
 
-def source_digests(classes: set[type]) -> list[str]:
-    """Of the files that define those classes which are neither torch's nor ours."""
+def _description(module: nn.Module) -> list[Any]:
+    plain = {name: repr(value) for name, value in vars(module).items() if _is_plain(value) and not name.startswith("_")}
+    return [type(module).__qualname__, plain]
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str)
+
+
+def source_digests(definitions: set[Any]) -> list[str]:
+    """Of the files that define those classes or functions which are neither torch's nor ours."""
     digests = set()
-    for defined in classes:
-        if defined.__module__.partition(".")[0] not in ("torch", "rvbench"):
+    for defined in definitions:
+        if str(defined.__module__).partition(".")[0] not in ("torch", "rvbench"):
             with suppress(OSError, TypeError):  # typed at a prompt
                 digests.add(hashlib.sha256(Path(inspect.getfile(defined)).read_bytes()).hexdigest())
     return sorted(digests)

@@ -1,0 +1,138 @@
+"""A torch Dataset, a DataLoader, or any other iterable of images with labels."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
+
+from rvbench.core.errors import UserError
+from rvbench.core.seeds import seeded
+from rvbench.data.arrays import as_labels, as_pixels
+from rvbench.data.images import Images, TensorImages, describe_shape
+from rvbench.data.limits import check_archive_size
+from rvbench.data.pictures import channels_of, picture_pixels, stacked
+from rvbench.data.sampling import grouped_by_class
+
+IMAGE_KEYS = ("x", "image", "images", "img", "pixel_values")
+LABEL_KEYS = ("y", "label", "labels", "target")
+LOOK_AHEAD = 256  # labels read beyond a small n, to tell whether the source is sorted by class
+
+
+class ItemImages(Images):
+    """The first items of an indexable dataset. Only their labels are held in memory."""
+
+    def __init__(self, dataset: Any, n: int | None) -> None:
+        first = _item(dataset, 0)[0]
+        if not torch.equal(first, _item(dataset, 0)[0]):
+            raise UserError("The dataset gives another image each time it is read. Remove its random transforms.")
+        labels = _listed_labels(dataset)
+        if labels is None:
+            checked = _alike((_item(dataset, row) for row in range(len(dataset))), first.shape)
+            labels = torch.tensor([label for _, label in _enough(checked, n)])
+        super().__init__(labels, tuple(first.shape))
+        self.dataset = dataset
+
+    def read(self, rows: Tensor) -> Tensor:
+        items = _alike((_item(self.dataset, row) for row in rows.tolist()), self.shape)
+        return stacked([x for x, _ in items], self.shape)
+
+
+def item_images(data: Any, n: int | None) -> Images:
+    """All of the images, or at least as many as `Images.first(n)` needs."""
+    with seeded("data"):
+        if isinstance(data, DataLoader):
+            if not _only_batches(data):
+                return _gathered(data, n, batched=data.batch_sampler is not None)
+            # Its images in the dataset's order: shuffling would only make runs differ, and drop_last lose images.
+            rows = sorted(data.sampler if data.batch_size else chain.from_iterable(data.batch_sampler or ()))
+            data = data.dataset if rows == list(range(len(data.dataset))) else Subset(data.dataset, rows)  # type: ignore[arg-type]
+        if isinstance(data, IterableDataset | list | tuple) or not hasattr(data, "__getitem__"):
+            return _gathered(data, n, batched=False)
+        if not hasattr(data, "__len__") or len(data) == 0:
+            raise UserError("The dataset has no images, or no __len__. Give at least one image.")
+        return ItemImages(data, n)
+
+
+def split_item(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        found = [next((item[key] for key in keys if key in item), None) for keys in (IMAGE_KEYS, LABEL_KEYS)]
+        if all(part is not None for part in found):
+            return found[0], found[1]
+    elif isinstance(item, tuple | list) and len(item) >= 2:
+        return item[0], item[1]
+    raise UserError(
+        f"Expected images with labels, but got a {type(item).__name__} without both. Give a pair (image, label), or "
+        "a dict with the keys 'image' and 'label'."
+    )
+
+
+def _only_batches(loader: DataLoader) -> bool:
+    plain = type(loader) is DataLoader and loader.collate_fn is default_collate and loader.batch_sampler is not None
+    return plain and not isinstance(loader.dataset, IterableDataset)
+
+
+def _listed_labels(dataset: Any) -> Tensor | None:
+    """Labels without decoding any image. Only torchvision's own datasets are known to return what they list."""
+    unchanged = type(dataset).__module__.startswith("torchvision.") and not getattr(dataset, "target_transform", True)
+    return as_labels(dataset.targets, "the dataset") if unchanged and hasattr(dataset, "targets") else None
+
+
+def _item(dataset: Any, row: int) -> tuple[Tensor, int]:
+    with seeded("item", row):  # so that a random transform gives the attack the image that was scored clean
+        return _single(*split_item(dataset[row]))
+
+
+def _single(image: Any, label: Any) -> tuple[Tensor, int]:
+    number = int(as_labels([label], "the dataset"))
+    if isinstance(image, Image.Image):
+        return picture_pixels(image, channels_of(image)), number
+    return as_pixels(image[None] if isinstance(image, Tensor) else [image], "the dataset")[0], number
+
+
+def _gathered(source: Iterable[Any], n: int | None, batched: bool) -> Images:
+    """What can be read only in order is held in memory."""
+
+    def items() -> Iterator[tuple[Tensor, int]]:
+        for x, y in map(split_item, source):
+            if not batched and getattr(x, "ndim", 0) != 4:
+                yield _single(x, y)
+                continue
+            pixels, labels = as_pixels(x, "a batch"), as_labels(y, "a batch")
+            if len(pixels) != len(labels):
+                raise UserError(f"A batch has {len(pixels)} images but {len(labels)} labels. Give one for each.")
+            yield from zip(pixels, labels.tolist(), strict=True)
+
+    images, labels = [], []
+    for x, label in _enough(_alike(items()), n):
+        images.append(x.clone())  # the source may reuse its buffer
+        labels.append(label)
+        check_archive_size(len(images) * x.nbytes, "The data")
+    if not images:
+        raise UserError("The data has no images. Give at least one.")
+    return TensorImages(stacked(images, images[0].shape), torch.tensor(labels))
+
+
+def _alike(items: Iterator[tuple[Tensor, int]], shape: tuple[int, ...] = ()) -> Iterator[tuple[Tensor, int]]:
+    for x, label in items:
+        if x.shape != (shape := shape or x.shape):
+            raise UserError(
+                f"The dataset's first image has {describe_shape(shape)}, but another has {describe_shape(x.shape)}. "
+                "Give it a transform that makes them alike, such as Resize and CenterCrop."
+            )
+        yield x, label
+
+
+def _enough(items: Iterator[tuple[Tensor, int]], n: int | None) -> Iterator[tuple[Tensor, int]]:
+    """All of the items, unless the first of them show that the classes are mixed."""
+    if n is not None and n > 0:
+        seen = []
+        for x, label in islice(items, max(n, LOOK_AHEAD)):
+            seen.append(label)
+            yield x, label
+        if len(set(seen)) > 1 and not grouped_by_class(torch.tensor(seen)):
+            return
+    yield from items

@@ -1,0 +1,20 @@
+"""Errors raised by a user's code, told in one line."""
+
+import sysconfig
+import traceback
+from pathlib import Path
+
+
+def describe_error(error: BaseException) -> str:
+    """Its kind, the start of its message, and the last line of the user's own files that it passed through."""
+    if isinstance(error, SyntaxError):
+        return f"{type(error).__name__}: {error.msg} at {error.filename}, line {error.lineno}"
+    text = next(iter(str(error).strip().splitlines()), "").rstrip(".")
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+    places = [
+        f" at {Path(frame.f_code.co_filename).name}, line {line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not frame.f_code.co_filename.startswith(libraries)
+        and not str(frame.f_globals.get("__name__")).startswith("rvbench.")
+    ]
+    return f"{type(error).__name__}{f': {text}' if text else ''}{places[-1] if places else ''}"

@@ -1,0 +1,91 @@
+"""Normalisation moved inside a model, so that attacks and radii stay in pixel space."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rvbench.core.errors import UserError
+from rvbench.core.model import Ensemble, Guarded
+
+
+class Normalize(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float], reverse_channels: bool = False) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
+        self.channels, self.reverse_channels = max(len(mean), len(std)), reverse_channels
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.channels not in (1, x.shape[1]):  # broadcasting would turn one channel into three, unasked
+            raise UserError(
+                f"The model's mean and std are for {self.channels} channels, but the images have {x.shape[1]}. Give "
+                "images with that many channels, or correct --mean and --std."
+            )
+        return (((x.flip(1) if self.reverse_channels else x) - self.mean) / self.std).to(x.dtype)
+
+
+def user_normalization(mean: Sequence[float] | None, std: Sequence[float] | None) -> Normalize | None:
+    if mean is None and std is None:
+        return None
+    if mean is None or std is None:
+        raise UserError("--mean and --std go together. To use only one, add --mean 0 or --std 1.")
+    mean, std = (torch.as_tensor(values, dtype=torch.float64).flatten().tolist() for values in (mean, std))
+    if not mean or not std or len({len(mean), len(std)} - {1}) > 1:
+        raise UserError(f"--mean has {len(mean)} values and --std has {len(std)}. Give one for each channel in both.")
+    if not all(map(math.isfinite, [*mean, *std])) or min(std) <= 0:
+        raise UserError("--mean must be finite, and --std above 0.")
+    if max(*mean, *std) > 2:
+        raise UserError("--mean and --std are for images in [0, 1], but these look like 0-255. Divide them by 255.")
+    return Normalize(mean, std)
+
+
+def normalized(model: nn.Module, normalize: Normalize) -> nn.Module:
+    """The model behind `normalize`, with every part of the model contract that it had."""
+    kind = NormalizedGuarded if isinstance(model, Guarded) else Normalized
+    return (NormalizedEnsemble if isinstance(model, Ensemble) else kind)(model, normalize)
+
+
+class Normalized(nn.Module):
+    model: Any
+
+    def __init__(self, model: nn.Module, normalize: Normalize) -> None:
+        nn.Module.__init__(self)
+        # The model comes first, because the first tensor decides the type that images are handed over in.
+        self.model, self.normalize = model, normalize
+        self.randomized = getattr(model, "randomized", False)
+
+    def forward(self, x: Tensor) -> Any:
+        return self.model(self.normalize(x))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("surrogate", "logit_draws"):
+            return super().__getattr__(name)
+        route = getattr(self.model, name)
+        return route and (lambda x, *arguments: route(self.normalize(x), *arguments))
+
+
+class NormalizedEnsemble(Normalized, Ensemble):
+    def __init__(self, model: Any, normalize: Normalize) -> None:
+        super().__init__(model, normalize)
+        self.members = nn.ModuleList(normalized(member, normalize) for member in model.members)
+        self.members_classify = model.members_classify
+
+    def member_logits(self, x: Tensor) -> Tensor:
+        return self.model.member_logits(self.normalize(x))
+
+    def combine(self, member_logits: Tensor) -> Tensor:
+        return self.model.combine(member_logits)
+
+
+class NormalizedGuarded(Normalized, Guarded):
+    def guarded(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.model.guarded(self.normalize(x))
+
+    def guarded_surrogate(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.model.guarded_surrogate(self.normalize(x))
