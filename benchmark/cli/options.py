@@ -64,6 +64,9 @@ setup_options = together(
         "--dataset", metavar="NAME|PATH", help="A name, an .npz, class folders or a CSV. [default: fashion-mini]"
     ),
     click.option("--data-dir", metavar="DIR", help="Where named datasets are, if not in the cache. [$RVBENCH_DATA]"),
+    click.option(
+        "--resize", metavar="SIDE[:CROP]", help="Scale image files' shorter side and crop the centre, like 256:224."
+    ),
     click.option("--profile", metavar="quick|small|paper", help="[default: quick on fashion-mini, else small]"),
     click.option("--seed", type=int, help="[default: 0]"),
     click.option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:1 or mps. [default: auto]"),

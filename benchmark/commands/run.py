@@ -52,6 +52,8 @@ def run(
     sources = [source] if source and (":" not in source or source in defenses.names()) else []
     settings, attacks = configure([*names, *sources], attack_names, setup.profile, setup.settings)
     weights = setup.defense_weights(names, specs)
+    if names or sources:
+        setup.hold_out(weights)
     conditions = setup.conditions(RUN_IMAGES)
     subjects: list[Subject | Untrained] = [*setup.own_models(specs)]
     failures, workers = [], setup.where

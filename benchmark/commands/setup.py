@@ -15,10 +15,11 @@ from rvbench.core.method import PROFILES
 from rvbench.core.radius import parse_eps, parse_norm
 from rvbench.core.threat import Threat
 from rvbench.data import Dataset, open_dataset
+from rvbench.defenses.weight_files import read_weights
 from rvbench.evaluation.entrant import Conditions
 from rvbench.evaluation.subject import Subject
 from rvbench.execution.workers import Workers
-from rvbench.loading import load_subject
+from rvbench.loading import load_subject, told_apart
 from rvbench.profiles import DEFAULT_DATASET, DEFAULT_EPS, default_profile
 from rvbench.records.store import Store
 
@@ -59,6 +60,7 @@ class Setup:
 
     dataset: Location = DEFAULT_DATASET
     data_dir: Location | None = None
+    resize: str | int | None = None
     profile: str = ""  # by default `quick` on fashion-mini, and `small` elsewhere
     n: int | None = None
     seed: int = 0
@@ -84,7 +86,7 @@ class Setup:
     @cached_property
     def data(self) -> Dataset:
         folder = self.data_dir or os.environ.get("RVBENCH_DATA")
-        return open_dataset(str(self.dataset), Path(folder).expanduser() if folder else None)
+        return open_dataset(str(self.dataset), Path(folder).expanduser() if folder else None, self.resize)
 
     @cached_property
     def torch_device(self) -> torch.device:
@@ -99,6 +101,12 @@ class Setup:
     @cached_property
     def store(self) -> Store:
         return Store(Path(self.results).expanduser() if self.results else None)
+
+    def hold_out(self, weights: Path | None = None) -> None:
+        """Call before `conditions` where a defense is scored: it must not be tested on images that it trained on."""
+        parted = self.data.with_training_set()
+        if parted is not self.data and (weights is None or read_weights(weights)[1]["dataset"] == parted.name):
+            self.data = parted
 
     def conditions(self, default_n: Mapping[str, int]) -> Conditions:
         test = self.data.test
@@ -133,7 +141,8 @@ class Setup:
             specs = list(specs) * len(files)
         if len(files) != len(specs):
             raise UserError(f"There are {len(specs)} models but {len(files)} weight files. Give one for each.")
-        return [
+        subjects = [
             load_subject(spec, weights=file, arguments=self.model_args, mean=self.mean, std=self.std)
             for spec, file in zip(specs, files, strict=True)
         ]
+        return told_apart(subjects)

@@ -23,6 +23,7 @@ def train(defense: Names, *, force: bool = False, output: Location | None = None
     flags = {"train_seed": setup.seed} if setup.seed else {}
     flags |= {"batch_size": setup.batch_size} if setup.batch_size else {}
     settings, _ = configure(names, [], setup.profile, {**flags, **setup.settings})
+    setup.hold_out()
     recipes = [recipe_for(name, setup.data, setup.profile, settings[name]) for name in names]
     records = []
     with joined(setup.torch_device) as device:
@@ -57,6 +58,7 @@ def load_defense(name: str, **options: Any) -> nn.Module:
     """A trained defense in evaluation mode, on the CPU. Missing weights are trained unless `no_train` is set."""
     setup = Setup(**options)
     weights = setup.defense_weights([name], [])
+    setup.hold_out(weights)
     return defense_subject(
         name, setup.data, setup.profile, setup.settings, setup.torch_device, train=not setup.no_train, weights=weights
     ).model

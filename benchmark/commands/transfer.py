@@ -27,6 +27,8 @@ def transfer(
         raise UserError("Nothing to evaluate. Give --ensemble NAME, or --model at least twice.")
     settings, attacks = configure(names, name_list(attack), setup.profile, setup.settings)
     weights = setup.defense_weights(names, specs)
+    if names:
+        setup.hold_out(weights)
     conditions, own = setup.conditions(TRANSFER_IMAGES), setup.own_models(specs)
     device, train = setup.torch_device, not setup.no_train
     ensembles: list[Subject | Untrained | list[Subject]] = [

@@ -69,8 +69,9 @@ class Cell:
         for index in range(len(self._slices)):
             if result := self._read_shard(index):
                 self._results[index] = result
+        missing = {index: self._shard(rows) for index, rows in enumerate(self._slices) if index not in self._results}
         self._finish_if_complete()
-        return {index: self._shard(rows) for index, rows in enumerate(self._slices) if index not in self._results}
+        return missing
 
     def missing_slices(self) -> list[slice]:
         """The images that `missing_shards` would cover, found without computing or writing anything."""

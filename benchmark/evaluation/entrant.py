@@ -102,4 +102,4 @@ def entered(subject: Subject, conditions: Conditions) -> Iterator[Entrant]:
             target, findings = within_memory(
                 lambda: inspect_model(model, conditions.images, conditions.device, sizing.batch_size), sizing
             )
-        yield Entrant(subject, conditions, target, findings)
+        yield Entrant(subject, conditions, target, [*subject.findings, *findings])
