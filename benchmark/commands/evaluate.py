@@ -64,7 +64,7 @@ def evaluate(
         raise UserError(f"batch_size must be at least 1, not {batch_size}.")
     chosen = _named_attacks(split_commas(as_list(attack)), profile, settings or {})
     with torch.inference_mode(False):
-        images = as_images(data)
+        images = as_images(data, n)
         conditions = Conditions(
             images=images.first(len(images) if n is None else n),
             dataset="data",
