@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from rvbench.cli import evaluation, methods
+from rvbench.cli import auditing, detection, evaluation, methods, reporting
 from rvbench.core.errors import UserError
 
 
@@ -27,5 +27,14 @@ def main() -> None:
     """How robust is this image classifier really?"""
 
 
-for command in (evaluation.run, evaluation.transfer, methods.train, methods.list_entries):
+for command in (
+    evaluation.run,
+    evaluation.transfer,
+    auditing.audit,
+    detection.detect,
+    methods.train,
+    methods.list_entries,
+    reporting.leaderboard,
+    reporting.compare,
+):
     main.add_command(command)

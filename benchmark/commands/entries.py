@@ -3,9 +3,10 @@ from rvbench.core.errors import unknown_name
 from rvbench.core.registry import Registry
 from rvbench.data import datasets
 from rvbench.defenses import defenses
+from rvbench.defenses.detectors import detectors
 from rvbench.records.store import Record
 
-METHODS: dict[str, Registry] = {"defenses": defenses, "attacks": attacks}
+METHODS: dict[str, Registry] = {"defenses": defenses, "detectors": detectors, "attacks": attacks}
 KINDS = (*METHODS, "datasets")
 
 

@@ -80,7 +80,7 @@ class GuardedClassifier(Guarded):
         super().__init__()
         self.classifier, self.scorer = classifier, scorer
         self.randomized = scorer.randomized or is_randomized(classifier)
-        self.threshold = threshold_for(scorer.clean_scores, false_positive_rate)
+        self.threshold = float(scorer.clean_scores[-threshold_rank(len(scorer.clean_scores), false_positive_rate)])
         self.spread = float(scorer.clean_scores.std()) or 1.0
 
     def forward(self, x: Tensor) -> Tensor:
@@ -110,16 +110,16 @@ def is_randomized(classifier: nn.Module) -> bool:
     return getattr(classifier, "randomized", False) is True
 
 
-def threshold_for(clean_scores: Tensor, false_positive_rate: float) -> float:
-    """The lowest of the sorted scores that a new clean image exceeds with at most that probability."""
-    above = math.floor(round((len(clean_scores) + 1) * false_positive_rate, 9))
-    if not above:
+def threshold_rank(held_out: int, false_positive_rate: float) -> int:
+    """The highest k for which a new clean image tops the k-th highest held-out score with at most that probability."""
+    count = min(held_out, math.floor(round((held_out + 1) * false_positive_rate, 9)))
+    if not count:
         raise UserError(
             f"A false-positive rate of {false_positive_rate:g} needs {math.ceil(1 / false_positive_rate) - 1} held-out "
-            f"images, but there are {len(clean_scores)}: validation_size, or a fifth of the training set if that is "
-            "less. Raise false_positive_rate or hold out more."
+            f"images, but there are {held_out}: validation_size, or a fifth of the training set if that is less. "
+            "Raise false_positive_rate or hold out more."
         )
-    return float(clean_scores[-above])
+    return count
 
 
 detectors: Registry[type[Detector]] = Registry("detector")

@@ -170,8 +170,8 @@ class JTLA(Detector):
     p_fusion: Fusion = "fisher"
 
     profiles: ClassVar[Profiles] = {
-        "quick": {"train_size": 2000, "dimensions": 24},
-        "small": {"train_size": 5000, "dimensions": 32},
+        "quick": {"train_size": 2000, "dimensions": 48},
+        "small": {"train_size": 5000, "dimensions": 48},
     }
 
     def __post_init__(self) -> None:

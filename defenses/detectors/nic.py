@@ -130,7 +130,7 @@ class NIC(Detector):
     dimensions: int = 5000  # a wider layer is reduced to its principal components
     nu: float = 0.1
 
-    profiles: ClassVar[Profiles] = {"quick": {"train_size": 3000}, "small": {"train_size": 6000}}
+    profiles: ClassVar[Profiles] = {"quick": {"train_size": 9000}, "small": {"train_size": 9000}}
 
     def __post_init__(self) -> None:
         super().__post_init__()

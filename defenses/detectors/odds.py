@@ -67,8 +67,8 @@ class Odds(Detector):
     noise_draws: int = 256  # for each source
 
     profiles: ClassVar[Profiles] = {
-        "quick": {"train_size": 2000, "noise": "gaussian", "noise_scale": 0.05, "noise_draws": 8},
-        "small": {"train_size": 5000, "noise": "gaussian", "noise_scale": 0.05, "noise_draws": 16},
+        "quick": {"train_size": 2000, "noise": "gaussian", "noise_scale": 0.01, "noise_draws": 4},
+        "small": {"train_size": 5000, "noise": "gaussian", "noise_scale": 0.01, "noise_draws": 8},
     }
 
     def __post_init__(self) -> None:

@@ -1,0 +1,43 @@
+"""What `detect` prints."""
+
+from collections.abc import Sequence
+
+from rvbench.records.store import Record
+from rvbench.records.summaries import attack_label, defense_label
+from rvbench.reports.runs import scale, threat_label
+from rvbench.reports.tables import Table, percent
+
+
+def detector_label(record: Record) -> str:
+    return defense_label({"defense": record["detector"], "defense_changes": record["detector_changes"]})
+
+
+def _figure(record: Record, name: str) -> str:
+    value, interval = record[name], record[f"{name}_ci95"]
+    if value is None:
+        return "no successful examples" if record["n_attacked"] else "no image is right when clean"
+    return f"{value:.3f} [{interval[0]:.3f}, {interval[1]:.3f}]" if name == "auroc" else percent(value, interval)
+
+
+def detection_table(records: Sequence[Record]) -> Table:
+    figures = {
+        "balanced_accuracy": "balanced accuracy %",
+        "auroc": "AUROC",
+        "detection_rate": "detected %",
+        "false_positive_rate": "false positives %",
+        "evasion_rate": "wrong and accepted %",
+    }
+    rows = [
+        [
+            *(detector_label(record), threat_label(record), attack_label(record), "yes" if record["aware"] else "no"),
+            f"{record['n_successful']} of {record['n_attacked']}",
+            *(_figure(record, name) for name in figures),
+        ]
+        for record in records
+    ]
+    caption = (
+        f"Detectors in front of {defense_label(records[0])} ({scale(records[0])}), with 95% intervals. Thresholds "
+        "are set on held-out images, for 5% false positives unless a detector's name says otherwise. Detection counts "
+        "the examples that fooled the classifier; wrong and accepted is a share of all attacked images."
+    )
+    return Table(caption, ["detector", "threat", "attack", "knows detector", "fooled", *figures.values()], rows)
