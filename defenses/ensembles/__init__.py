@@ -1,3 +1,3 @@
 """Defenses made of several networks."""
 
-from rvbench.defenses.ensembles import acn, vanilla  # noqa: F401
+from rvbench.defenses.ensembles import acn, adp, dverge, ecoc, empir, trs, vanilla  # noqa: F401
