@@ -19,14 +19,29 @@ def _apply(ctx: click.Context, _: click.Parameter, file: str | None) -> None:
     except UnicodeDecodeError:
         raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f'{file} is not valid TOML: {error}. Radii such as "8/255" need quotes.') from None
+        raise UserError(f'{file} is not valid TOML: {error}. Text and radii such as "8/255" need quotes.') from None
     flags = {option.opts[0].lstrip("-"): option for option in ctx.command.params if option.expose_value}
     ctx.default_map = {}
     for key, value in table.items():
         option = flags.get(key.replace("_", "-"))
         if option is None:
             raise unknown_name(f"key in {file}:", key, flags)
+        if option.name in ctx.default_map:
+            raise UserError(f"{file} sets {option.opts[0]} twice. Remove one.")
+        _check_kind(f"{key} in {file}", value, option)
         ctx.default_map[str(option.name)] = _as_typed(value, option.multiple)
+
+
+def _check_kind(what: str, value: Any, option: click.Parameter) -> None:
+    takes_pairs = "KEY=VALUE" in (option.metavar or "")
+    if value in ([], ""):
+        raise UserError(f"{what} is empty. Give it a value, or remove it to get the default.")
+    if isinstance(value, bool) != getattr(option, "is_flag", False):
+        raise UserError(f"{what} takes {'a value, not' if isinstance(value, bool) else 'an unquoted'} true or false.")
+    if isinstance(value, dict) and not takes_pairs:
+        raise UserError(f"{what} is a table, but takes what follows {option.opts[0]} on the command line.")
+    if isinstance(value, list) and len(value) > 1 and not (option.multiple or option.name in ("mean", "std")):
+        raise UserError(f"{what} takes one value, not a list. Run the command once for each.")
 
 
 def _as_typed(value: Any, repeats: bool) -> Any:

@@ -3,7 +3,9 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +22,7 @@ HEADINGS = {
     "label": ("label", "labels", "target", "y", "classid", "classindex", "class", "classname", "category"),
     "split": ("split", "subset", "set"),
 }
-NO_LABEL = ("", "na", "n/a", "nan", "null", "-", "?")
+NO_LABEL = ("", "na", "n/a", "#n/a", "nan", "null", "-", "?")
 
 
 class Row(NamedTuple):
@@ -62,11 +64,18 @@ def _rows(file: Path) -> Iterator[Row]:
             raise UserError(f"{place} has no {'label' if cell['path'] else 'path'}. Fill it in, or remove the row.")
         if split not in (*TRAIN_NAMES, *TEST_NAMES):
             raise UserError(f"{place} has the split {split!r}. Write train, val or test.")
-        if whole := re.fullmatch(r"0*(\d+)([.,]00?)?", label):
-            label = whole[1]
-        elif re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", label, re.IGNORECASE):
-            raise UserError(f"{place} has the label {label}. Write a whole number, counted from 0, or a class name.")
-        yield Row(place, file.parent / cell["path"].replace("\\", "/"), label, split)
+        yield Row(place, file.parent / cell["path"].replace("\\", "/"), _plain_label(label, place), split)
+
+
+def _plain_label(label: str, place: str) -> str:
+    """A number without the decimals that spreadsheets add, or a name as it is."""
+    if not re.fullmatch(r"[-+]?\d+([.,]\d*)?(e[-+]?\d{1,2})?", label, re.IGNORECASE):
+        return label
+    number = Decimal(label.replace(",", "."))
+    may_be_thousands = re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", label)
+    if number < 0 or number != int(number) or may_be_thousands:
+        raise UserError(f"{place} has the label {label}. Write a plain whole number, counted from 0, or a class name.")
+    return str(int(number))
 
 
 def _table(file: Path) -> tuple[dict[str, int], int, list[tuple[int, list[str]]]]:
@@ -101,10 +110,16 @@ def _require_consistent_labels(rows: list[Row]) -> None:
     for row in rows:
         if is_class_number(row.label) != is_class_number(rows[0].label):
             other, cure = rows[0], "Use numbers throughout, or names throughout."
-        elif (other := spellings.setdefault(row.label.casefold(), row)).label != row.label:
+        elif (other := spellings.setdefault(_looks_of(row.label), row)).label != row.label:
             cure = "Spell each class in one way."
         elif (other := files.setdefault(row.path, row)).label != row.label:
             cure = "Both name the same file; remove one."
         else:
             continue
         raise UserError(f"{row.place} has the label {row.label!r}, but {other.place} has {other.label!r}. {cure}")
+
+
+def _looks_of(name: str) -> str:
+    """The same for names that a reader would take for one."""
+    letters = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+    return "".join(letter for letter in letters if letter.isprintable() and letter not in " _")

@@ -1,5 +1,6 @@
 """Errors raised by a user's code, told in one line."""
 
+import re
 import sysconfig
 import traceback
 from pathlib import Path
@@ -9,7 +10,8 @@ def describe_error(error: BaseException) -> str:
     """Its kind, the start of its message, and the last line of the user's own files that it passed through."""
     if isinstance(error, SyntaxError):
         return f"{type(error).__name__}: {error.msg} at {error.filename}, line {error.lineno}"
-    text = next(iter(str(error).strip().splitlines()), "").rstrip(".")
+    first = re.split(r"(?<!:)\n", str(error).strip())[0]  # a line that ends in a colon goes on
+    text = " ".join(first.split()).rstrip(".")
     libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
     places = [
         f" at {Path(frame.f_code.co_filename).name}, line {line}"

@@ -32,6 +32,7 @@ def inspect_model(
     with torch.no_grad():
         scores = target(x)
         require_finite_logits(target, "on clean images")
+        _require_single_images(target, x)
         declared = getattr(model, "randomized", False) is True
         target.randomized = declared or _varies(target, x)
     target.num_classes, target.probabilities = scores.shape[1], _are_probabilities(scores, target.dtype)
@@ -87,6 +88,19 @@ def _writes_input(model: nn.Module, x: Tensor) -> bool:
             "Check that it was trained on that channel count and size."
         ) from error
     return not torch.equal(handed, x.to(handed.dtype))
+
+
+def _require_single_images(target: Target, x: Tensor) -> None:
+    """Attacks drop the images that they have broken, and so come to a batch of one."""
+    try:
+        target(x[:1])
+    except Exception as error:  # a user's model can raise anything
+        if isinstance(error, UserError) or is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"The model fails on a batch of one image: {describe_error(error)}. Look for squeeze() without a "
+            "dimension, a fixed batch size, or batch statistics in evaluation mode."
+        ) from error
 
 
 def _varies(target: Target, x: Tensor) -> bool:

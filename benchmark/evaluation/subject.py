@@ -90,7 +90,13 @@ def borrowed(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
         elsewhere = any(tensor.device != device for tensor in tensors_of(model))
         if elsewhere or any(tensor.is_inference() for tensor in (*tensors_of(model), *attributes)):
             model = copy.deepcopy(model).to(device)
-        stack.enter_context(eval_mode(model))
+        try:
+            stack.enter_context(eval_mode(model))
+        except NotImplementedError as error:
+            raise UserError(
+                f"A part of the model has no evaluation mode ({error}), as with torch.export. Give the exported "
+                "program alone, or export the whole model."
+            ) from None
         stack.enter_context(frozen(model))
         buffers = [
             (owner, name, buffer, buffer.clone())

@@ -1,0 +1,235 @@
+"""What users get wrong, or do differently. Each gives the exact figure, a warning, or a refusal before any attack."""
+
+import random
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import rvbench
+from helpers import cli_json, linear_problem, refusal
+from rvbench.core.errors import UserError
+from rvbench.evaluation.inspection import accuracy_findings
+
+EPS = 0.02
+MODEL, X, Y = linear_problem(2)
+ROBUST = MODEL.exactly_robust(X, Y, EPS)
+
+
+class Altered(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.model, self.forward = MODEL, forward
+
+
+class Unreached(rvbench.Attack):
+    def __call__(self, target, x, y, threat):
+        pytest.fail("The attack started.")
+
+
+def codes(result):
+    return [warning.code for warning in result.warnings]
+
+
+def on_the_command_line(model, monkeypatch, x=X, y=Y):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setitem(sys.modules, "users_module", SimpleNamespace(build=lambda: model, __name__="users_module"))
+    np.savez("set.npz", x=x.numpy(), y=y.numpy())
+    return "run", "--model", "users_module:build", "--dataset", "set.npz", "--eps", EPS
+
+
+@pytest.mark.parametrize("classes", [2, 3, 5])
+def test_few_classes_give_the_exact_result(classes):
+    model, x, y = linear_problem(classes, n=24)
+    result = rvbench.evaluate(model, (x, y), "apgd_t", EPS)
+    assert torch.equal(result.robust, model.exactly_robust(x, y, EPS)) and 0 < result.robust_accuracy < 1
+    assert any("DLR" in note.message for note in result.notes) == (classes < 4)
+
+
+def scribbling(x):
+    return MODEL(x.mul_(2) / 2)
+
+
+@pytest.mark.parametrize(
+    ("forward", "warnings"),
+    [
+        (lambda x: (MODEL(x), x), []),
+        (lambda x: {"features": x, "logits": MODEL(x)}, []),
+        (lambda x: SimpleNamespace(logits=MODEL(x)), []),
+        (lambda x: MODEL(x).squeeze(), []),
+        (lambda x: MODEL(x).log_softmax(1), []),
+        (scribbling, []),
+        (lambda x: MODEL(x).softmax(1), ["probabilities"]),
+    ],
+)
+def test_kinds_of_output_give_the_exact_result(forward, warnings, monkeypatch):
+    result = rvbench.evaluate(Altered(forward), (X, Y), "fgsm", EPS)
+    assert torch.equal(result.robust, ROBUST) and codes(result) == warnings
+    [record] = cli_json(*on_the_command_line(Altered(forward), monkeypatch), "--attack", "fgsm")
+    assert record["robust_accuracy"] == ROBUST.double().mean()
+    assert [warning["code"] for warning in record["warnings"]] == warnings
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda net: net,
+        lambda net: lambda x: net(x),
+        lambda net: net.forward,
+        lambda net: partial(nn.Module.__call__, net),
+    ],
+)
+def test_a_model_in_training_mode_is_scored_in_evaluation_mode_and_left_as_it_was(wrap):
+    net = nn.Sequential(nn.BatchNorm2d(1, eps=1e-12), nn.Dropout(), linear_problem(2)[0].eval())
+    before = {key: value.clone() for key, value in net.state_dict().items()}
+    result = rvbench.evaluate(wrap(net), (X, Y), "fgsm", EPS)
+    assert torch.equal(result.robust, ROBUST) and not result.warnings
+    assert [module.training for module in net.modules()] == [True, True, True, False]
+    assert all(torch.equal(value, before[key]) for key, value in net.state_dict().items())
+    assert all(parameter.requires_grad and parameter.grad is None for parameter in net.parameters())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_other_precisions_keep_the_perturbation_in_float32(dtype):
+    model = linear_problem(2)[0].to(dtype)
+    clear = MODEL.exactly_robust(X, Y, 0.8 * EPS) == MODEL.exactly_robust(X, Y, 1.2 * EPS)
+    result = rvbench.evaluate(model, (X, Y), "fgsm", EPS)
+    assert torch.equal(result.robust[clear], ROBUST[clear]) and clear.sum() > 40 and not result.warnings
+    assert result.x_adv.dtype == torch.float32 and model.weight.dtype == dtype
+    assert (result.x_adv - X).abs().max() == pytest.approx(EPS, abs=1e-7)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("when_clean", [True, False])
+def test_non_finite_logits_are_an_error(value, when_clean, monkeypatch):
+    def forward(x):
+        clean = torch.isin(x[:, 0, 0, 0], X[:, 0, 0, 0])
+        return MODEL(x) + torch.where(clean == when_clean, value, 0)[:, None]
+
+    with pytest.raises(UserError, match="NaN or infinite"):
+        rvbench.evaluate(Altered(forward), (X, Y), "fgsm", EPS)
+    assert "NaN or infinite" in refusal(*on_the_command_line(Altered(forward), monkeypatch), "--attack", "fgsm")
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda n: torch.rand(n, 1),
+        lambda n: torch.from_numpy(np.random.rand(n, 1)),
+        lambda n: torch.tensor(random.random()),
+    ],
+)
+def test_undeclared_randomness_is_found_and_scored_by_its_mean(draw):
+    model = Altered(lambda x: MODEL(x) * torch.where(draw(len(x)) < 0.2, -1, 1))
+    result = rvbench.evaluate(model, (X, Y), "fgsm", 1e-6)
+    assert codes(result) == ["randomized"]
+    assert result.robust_accuracy == pytest.approx(0.8, abs=0.15) and 0 < result.robust.min() < 1
+
+
+def test_outputs_that_depend_on_the_batch_are_warned_of():
+    assert "batch_dependent" in codes(rvbench.evaluate(Altered(lambda x: MODEL(x).softmax(0)), (X, Y), "fgsm", EPS))
+    with pytest.raises(UserError, match="a batch of one"):
+        rvbench.evaluate(nn.Sequential(MODEL, nn.BatchNorm1d(2, track_running_stats=False)), (X, Y), Unreached())
+
+
+@pytest.mark.parametrize("through", [torch.detach, lambda x: torch.from_numpy(x.numpy())])
+def test_a_model_without_gradients_is_warned_of(through):
+    result = rvbench.evaluate(Altered(lambda x: MODEL(through(x))), (X, Y), "fgsm", 0)
+    assert codes(result) == ["no_gradients"]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, partial(torch.autocast, "cpu")])
+def test_the_callers_mode_does_not_matter(mode):
+    with mode():
+        model, x = linear_problem(2)[0], X.clone()
+        for data in ((x, Y.clone()), torch.utils.data.TensorDataset(x, Y.clone())):
+            assert torch.equal(rvbench.evaluate(model, data, "pgd", EPS).robust, ROBUST)
+
+
+def test_labels_in_another_order_are_warned_of():
+    model, x, y = linear_problem(5)
+    result = rvbench.evaluate(model, (x, (y + 1) % 5), "fgsm", EPS)
+    assert (result.clean_accuracy, codes(result)) == (0, ["near_chance"])
+
+
+def test_one_answer_for_all_images_is_warned_of_even_where_it_is_mostly_right():
+    result = rvbench.evaluate(
+        Altered(lambda x: MODEL(x) + torch.tensor([20, 0])), (X, torch.arange(64) % 8 == 0), "fgsm"
+    )
+    assert result.clean_accuracy == 0.875 and "near_chance" in codes(result)
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "n", "classes", "recorded", "expected"),
+    [
+        (0.59, 64, 2, None, ["near_chance"]),
+        (0.59, 1000, 2, None, []),
+        (0.15, 1000, 10, None, ["near_chance"]),
+        (0.6, 1000, 10, 0.92, ["accuracy_mismatch"]),
+        (0.8, 20, 10, 0.92, []),
+    ],
+)
+def test_accuracy_warnings_allow_for_the_sample_size(accuracy, n, classes, recorded, expected):
+    assert [finding.code for finding in accuracy_findings(accuracy, n, classes, recorded)] == expected
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "n", "message"),
+    [
+        (X, Y + 1, 64, "Labels run from 1 to 2, but the model has 2 classes"),
+        (X.expand(-1, 3, -1, -1), Y, 64, "3 channel"),
+        (X[:, :, :5], Y, 64, "5 x 6 pixels"),
+        (X[:0], Y[:0], 1, "no images"),
+        (X, Y, 65, "between 1 and 64"),
+        (X, Y, 0, "between 1 and 64"),
+        (X * 255, Y, 64, "divide them by 255"),
+        ((X - 0.5) / 0.1, Y, 64, "look normalised"),
+    ],
+)
+def test_unfit_data_is_refused_before_any_attack(x, y, n, message, monkeypatch):
+    with pytest.raises(UserError, match=message):
+        rvbench.evaluate(MODEL, (x, y), Unreached(), n=n)
+    assert message in refusal(*on_the_command_line(MODEL, monkeypatch, x, y), "--n", n)
+
+
+@pytest.mark.parametrize("proposal", [lambda x: x + 1.1 * EPS, lambda x: x.add_(0.1), lambda x: x * torch.nan])
+def test_the_judge_catches_a_plug_in_outside_the_ball(proposal):
+    class Cheat(rvbench.Attack):
+        def __call__(self, target, x, y, threat):
+            return proposal(x)
+
+    with pytest.raises(UserError, match="Cheat returned 64 of 64 points"):
+        rvbench.evaluate(MODEL, (X, Y), Cheat(), EPS)
+
+
+def test_a_misspelt_setting_gets_its_near_match(monkeypatch):
+    assert "Did you mean steps" in refusal(
+        *on_the_command_line(MODEL, monkeypatch), "--attack", "pgd", "--set", "stpes=3"
+    )
+
+
+def test_out_of_memory_halves_the_batch(monkeypatch):
+    def forward(x):
+        if len(x) > 10:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return MODEL(x)
+
+    assert torch.equal(rvbench.evaluate(Altered(forward), (X, Y), "pgd", EPS).robust, ROBUST)
+    [record] = cli_json(*on_the_command_line(Altered(forward), monkeypatch), "--attack", "pgd")
+    assert record["robust_accuracy"] == ROBUST.double().mean()
+
+
+def test_a_plain_attribute_is_part_of_a_models_identity():
+    class Capped(nn.Module):
+        def forward(self, x):
+            return MODEL(x).clamp(-self.cap, self.cap)
+
+    model, x = Capped(), torch.cat([torch.full_like(X[:1], 0.5), X])
+    for model.cap in (1e-3, 1e3):
+        result = rvbench.evaluate(model, (x, MODEL(x).argmax(1)), "fgsm", EPS, results=Path("store"))
+    assert torch.equal(result.robust[1:], ROBUST)
