@@ -57,7 +57,7 @@ class OrthogonalPGD(Attack):
         return self.steps * (self.draws if target.randomized else 2 if isinstance(target.model, Guarded) else 1)
 
     def _reading(self, target: Target, y: Tensor, points: Tensor, rows: Tensor) -> Reading:
-        """A loss whose gradient is the step to take, and a rank that is highest for the quietest misclassified point."""
+        """A loss whose gradient is the step to take, and a rank that favours the quietest misclassified point."""
         draws = [target.guarded(points, surrogate=True) for _ in range(self.draws if target.randomized else 1)]
         fooling = torch.stack([margin(logits, y[rows]) for logits, _ in draws]).mean(0)
         quiet = -torch.stack([alarm for _, alarm in draws]).mean(0)

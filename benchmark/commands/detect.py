@@ -38,7 +38,12 @@ def detect(
 
     With `dry_run` the records describe the plan instead, and nothing is fitted or attacked.
     """
-    setup, threats, names, attack_names = Setup(**options), threats_of(eps, norm), name_list(detector), name_list(attack)
+    setup, threats, names, attack_names = (
+        Setup(**options),
+        threats_of(eps, norm),
+        name_list(detector),
+        name_list(attack),
+    )
     if not names:
         raise UserError("Nothing to evaluate. Give --detector NAME; see `rvbench list detectors`.")
     if not attack_names:
@@ -89,7 +94,9 @@ def _classifier(setup: Setup, defense: str, settings: Mapping[str, Any]) -> Subj
     )
 
 
-def _guard(setup: Setup, name: str, settings: Mapping[str, Any], classifier: Subject | Untrained) -> Subject | Untrained:
+def _guard(
+    setup: Setup, name: str, settings: Mapping[str, Any], classifier: Subject | Untrained
+) -> Subject | Untrained:
     if isinstance(classifier, Untrained):
         bare = classifier.subject
         return Untrained(name, classifier.recipe, lambda trained: _guard(setup, name, settings, bare(trained)))
@@ -98,7 +105,9 @@ def _guard(setup: Setup, name: str, settings: Mapping[str, Any], classifier: Sub
         raise UserError(f"{name} cannot guard {classifier.name}: {objection}. Use another --defense, or mae_det.")
     assert classifier.settings
     origin, unseen = recipe_for(classifier.name, data, setup.profile, {}), classifier.settings["validation_size"]
-    held_out = min(detector.validation_size, len(data.train) // 5, unseen if detector.reads_classifier else len(data.train))
+    held_out = min(
+        detector.validation_size, len(data.train) // 5, unseen if detector.reads_classifier else len(data.train)
+    )
     threshold_rank(held_out, detector.false_positive_rate)  # refuses before the fit what would fail after it
     recipe = DetectorRecipe(
         name=name,

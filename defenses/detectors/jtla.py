@@ -59,7 +59,7 @@ def multinomial_statistic(counts: Tensor, shares: Tensor) -> Tensor:
 def p_values(statistics: Tensor, null: Tensor) -> Tensor:
     """For (B, L): the share of `null` (N, L) that is at least as large, in each layer and in each pair of layers."""
     # Equal counts are common, and must tie whichever way their sums were rounded.
-    as_large = (null.T >= statistics[:, :, None] - 1e-3).float()
+    as_large = (statistics[:, :, None] - 1e-3 <= null.T).float()
     first, second = torch.triu_indices(null.shape[1], null.shape[1], device=null.device)
     return ((as_large @ as_large.mT)[:, first, second] / max(1, len(null))).clamp_min(SMALLEST_P)
 
