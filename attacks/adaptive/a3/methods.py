@@ -11,6 +11,7 @@ from rvbench.attacks.adaptive.a3.space import SPACE, Candidate
 from rvbench.attacks.adaptive.foreign import LIBRARY_NORMS, MeanLogits
 from rvbench.attacks.adaptive.standings import Standings
 from rvbench.attacks.ascent import Objective, Reading, input_gradient, search
+from rvbench.attacks.autoattack.stages import square_fits
 from rvbench.attacks.losses import rivals, targeted_margin
 from rvbench.core.target import Target
 from rvbench.core.threat import Ball, Threat, per_image
@@ -46,10 +47,7 @@ class Run:
 
 
 def usable_methods(threat: Threat, height: int, width: int) -> list[str]:
-    """The library's L2 Square starts from tiles, which on some image sizes run over the edge."""
-    tile = height // 5
-    tiles_fit = tile == 1 or (tile > 1 and all(height % 5 // 2 <= side % tile for side in (height, width)))
-    return [name for name in SPACE if name != "square" or threat.norm == "linf" or tiles_fit]
+    return [name for name in SPACE if name != "square" or square_fits(threat, height, width)]
 
 
 def fgsm(run: Run) -> None:

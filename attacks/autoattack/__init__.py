@@ -1,0 +1,3 @@
+"""The authors' implementation of AutoAttack under our judge."""
+
+from rvbench.attacks.autoattack import suite  # noqa: F401
