@@ -52,11 +52,19 @@ def input_gradient(objective: Objective, points: Tensor, rows: Tensor | None = N
     return torch.zeros_like(points) if gradient is None else gradient.nan_to_num(0.0), reading
 
 
-def ascend(objective: Objective, ball: Ball, start: Tensor, step_sizes: Sequence[float]) -> Tensor:
-    """The last iterate of projected gradient ascent. Step sizes are fractions of eps."""
-    threat, points = ball.threat, start
+def ascend(
+    objective: Objective, ball: Ball, start: Tensor, step_sizes: Sequence[float], *, smoothing: float = 0.0
+) -> Tensor:
+    """The last iterate of projected gradient ascent.
+
+    Step sizes are fractions of eps. `smoothing` is the decay of a running sum of gradients, which steadies noisy ones.
+    """
+    threat, points, velocity = ball.threat, start, start.new_zeros(())
     for size in step_sizes:
         gradient, _ = input_gradient(objective, points)
+        if smoothing:
+            scale = per_image(gradient.abs().mean((1, 2, 3))).clamp_min(1e-37)
+            gradient = velocity = smoothing * velocity + gradient / scale
         points = ball.project(points.add(threat.direction(gradient), alpha=size * threat.eps))
     return points
 

@@ -15,7 +15,7 @@ class LeastLikelyFGSM(FGSM):
 
     citation = "Kurakin, Goodfellow and Bengio, ICLR 2017; Lin et al., CIKM 2024, Eq. 3"
 
-    printed_sign: bool = False  # Eq. 3 as printed adds the gradient, which moves away from that class
+    printed_sign: bool = False  # add the gradient, as Eq. 3 prints it, which moves away from that class
 
     def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
         with torch.no_grad():

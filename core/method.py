@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from fractions import Fraction
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
 
 from typing_extensions import dataclass_transform
 
 from rvbench.core.errors import UserError, unknown_name
+from rvbench.core.radius import parse_number
 
 PROFILES = ("quick", "small", "paper")
 
@@ -87,10 +87,10 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
             return _TRUTH[text.lower()]
         if kind not in (int, float):
             return value
-        number = int(text) if kind is int else float(Fraction(text))
+        number = int(text) if kind is int else parse_number(text)
     except (KeyError, ValueError, ZeroDivisionError, OverflowError):
         expected = {bool: "true or false", int: "a whole number", float: "a number such as 0.5 or 8/255"}[kind]
         raise UserError(f"The setting {name} takes {expected}, not {text!r}.") from None
     if not 0 <= number < math.inf:
-        raise UserError(f"The setting {name} cannot be negative, but is {text}.")
+        raise UserError(f"The setting {name} must be finite and not negative, but is {text}.")
     return number

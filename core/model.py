@@ -67,6 +67,8 @@ def as_logits(output: Any, batch: int) -> Tensor:
             f"The model returned a {type(output).__name__} without logits. Return a tensor, a tuple that starts "
             "with one, a dict with the key 'logits' or an object with .logits."
         )
+    if batch == 1 and output.ndim == 1:  # the model ends in squeeze()
+        output = output[None]
     if output.ndim != 2 or len(output) != batch or output.shape[1] < 2:
         raise UserError(
             f"The model returned shape {tuple(output.shape)} for {batch} images; expected ({batch}, classes) with "

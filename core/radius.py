@@ -1,7 +1,6 @@
 """Norms and radii as users type them. Free of torch, so that mistakes are reported at once."""
 
 import math
-from fractions import Fraction
 
 from rvbench.core.errors import UserError, unknown_name
 
@@ -14,9 +13,15 @@ def parse_norm(norm: str) -> str:
     return norm.lower()
 
 
+def parse_number(text: str) -> float:
+    """A decimal or a quotient of two, such as 0.5/255."""
+    numerator, slash, denominator = text.partition("/")
+    return float(numerator) / (float(denominator) if slash else 1)
+
+
 def parse_eps(value: str | float, norm: str) -> float:
     try:
-        eps = float(Fraction(value.replace(" ", ""))) if isinstance(value, str) else float(value)
+        eps = parse_number(value) if isinstance(value, str) else float(value)
     except (TypeError, ValueError, ZeroDivisionError, OverflowError):
         raise UserError(f"Cannot read the radius {value!r}. Write it like 8/255 or 0.031.") from None
     if not 0 <= eps < math.inf:

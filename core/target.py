@@ -66,7 +66,7 @@ class Target:
         """Enter `output`, which took `passes` forward passes of each image in `x`, in the ledger."""
         ledger, images = self.ledger, passes * len(x)
         ledger.forward += images
-        ledger.non_finite = ledger.non_finite | (~output.detach().isfinite().all() & x.detach().sum().isfinite())
+        ledger.non_finite = ledger.non_finite | (~output.isfinite().all() & x.sum().isfinite())
         if ledger.on_pass:
             ledger.on_pass(images)
 

@@ -1,0 +1,23 @@
+from torch import Tensor
+
+from rvbench.attacks.base import Attack, attacks
+from rvbench.attacks.cascade.deterministic import attack_deterministic
+from rvbench.attacks.cascade.randomized import attack_randomized
+from rvbench.core.target import Target
+from rvbench.core.threat import Threat
+
+
+@attacks.register("cascade")
+class Cascade(Attack):
+    """Spends its passes where an image is about to fall, and escalates by itself where gradients mislead."""
+
+    citation = "rvbench"
+    shard_size = 512
+    pooled = True
+    knows_detector = True
+
+    def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+        return (attack_randomized if target.randomized else attack_deterministic)(target, x, y, threat)
+
+    def expected_passes(self, target: Target) -> int:
+        return 600 if target.randomized else 100

@@ -1,0 +1,125 @@
+"""The cascade on a randomised model: many cheap, smoothed steps, and more of them where the outcome is open."""
+
+import torch
+from torch import Tensor
+
+from rvbench.attacks.ascent import ascend, cosine_steps
+from rvbench.attacks.cascade.views import (
+    ANY_CLASS,
+    Sight,
+    View,
+    candidate_views,
+    lead,
+    plain_view,
+    rank_views,
+    success_margin,
+)
+from rvbench.attacks.losses import margin, rivals
+from rvbench.core.seeds import draw_seed, seeded
+from rvbench.core.target import Target
+from rvbench.core.threat import Threat
+
+# Ratings are a margin's mean over its deviation between draws: at 3, about one draw in 700 goes the other way.
+_SETTLED = 3.0
+_HOPELESS = -5.0
+
+
+class Tally:
+    """Each image's best point, the class that it aims at, and its rating."""
+
+    def __init__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> None:
+        self.target, self.x, self.y, self.threat, self.real = target, x, y, threat, plain_view(target)
+        with torch.no_grad():
+            self.mean_logits = torch.cat([self.real.look(x[p], 4).logits.mean(0) for p in target.batches(len(x), 4)])
+        self.unit = max(margin(self.mean_logits, y).abs().median().item(), 1e-30)
+        self.point, self.wanted = x.clone(), torch.full_like(y, ANY_CLASS)
+        self.rating = x.new_full((len(x),), -torch.inf)
+
+    def rated(self, low: float, high: float) -> Tensor:
+        return ((self.rating >= low) & (self.rating < high)).nonzero().flatten()
+
+    def climb(
+        self, view: View, images: Tensor, wanted: Tensor, start: Tensor, sizes: list[float], draws: int
+    ) -> Tensor:
+        points = start.clone()
+        for part in self.target.batches(len(images), draws):
+            objective = view.objective(self.y[images[part]], wanted[part], self.unit, draws)
+            ball = self.threat.around(self.x[images[part]], exact=True)
+            points[part] = ascend(objective, ball, start[part], sizes, smoothing=0.6)
+        return points
+
+    @torch.no_grad()
+    def offer(self, images: Tensor, wanted: Tensor, points: Tensor, draws: int) -> None:
+        """Keep the better of old and new. Both face the same draws, so that luck cancels."""
+        for part in self.target.batches(len(images), draws):
+            rows, seed = images[part], draw_seed()
+            new, old = (self._rating(rows, each, draws, seed) for each in (points[part], self.point[rows]))
+            better = new >= old
+            self.point[rows[better]], self.wanted[rows[better]] = points[part][better], wanted[part][better]
+            self.rating[rows] = torch.maximum(new, old)
+
+    def _rating(self, images: Tensor, points: Tensor, draws: int, seed: int) -> Tensor:
+        with seeded(seed):
+            margins = success_margin(self.real.look(points, draws), self.y[images], self.unit).float()
+        return margins.mean(0) / margins.std(0).clamp_min(1e-2 * self.unit)
+
+
+def attack_randomized(target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+    tally, trial = Tally(target, x, y, threat), slice(max(1, min(24, target.batch_size // 2)))
+    candidates = candidate_views(target, x[trial], y[trial])
+    views = rank_views(candidates, tally.real, x[trial], y[trial], threat, tally.unit)
+    view = views[0] if views else _estimated_view(target, threat)
+    if view.description:
+        target.note("escalated", f"Searched on {view.description}.")
+
+    def improve(images: Tensor, wanted: Tensor, start: Tensor, sizes: list[float], draws: int, ratings: int) -> None:
+        tally.offer(images, wanted, tally.climb(view, images, wanted, start, sizes, draws), ratings)
+
+    images = tally.rated(-torch.inf, _SETTLED)
+    improve(images, tally.wanted[images], x, cosine_steps(16, 1.0, 0.1), 2, 12)
+    images = tally.rated(-torch.inf, _SETTLED)
+    for wanted in _promising_targets(tally, view, images).T:
+        improve(images, wanted, threat.random_point(x[images]), cosine_steps(10, 1.0, 0.1), 2, 12)
+    images = tally.rated(_HOPELESS, _SETTLED)
+    improve(images, tally.wanted[images], tally.point[images], cosine_steps(24, 1.0, 0.05), 5, 24)
+    images = tally.rated(-_SETTLED, _SETTLED)
+    improve(images, torch.full_like(images, ANY_CLASS), tally.point[images], cosine_steps(20, 0.4, 0.02), 12, 32)
+    return tally.point
+
+
+def _promising_targets(tally: Tally, view: View, images: Tensor) -> Tensor:
+    """For each image, the two classes whose lead gets highest in two steps."""
+    y = tally.y[images]
+    targets = rivals(tally.mean_logits[images], y, 9)
+    if targets.shape[1] <= 2:
+        return targets
+    reached = torch.zeros_like(targets, dtype=torch.float32)
+    for column, wanted in enumerate(targets.T):
+        points = tally.climb(view, images, wanted, tally.x[images], [1.0, 0.5], 2)
+        with torch.no_grad():
+            for part in tally.target.batches(len(images), 4):
+                reached[part, column] = lead(view.look(points[part], 4).scores, y[part], wanted[part]).mean(0).float()
+    return targets.gather(1, reached.topk(2).indices)
+
+
+def _estimated_view(target: Target, threat: Threat) -> View:
+    """Slopes along random directions (SPSA), each measured on one draw at both ends."""
+    real = plain_view(target)
+
+    def look(points: Tensor, draws: int) -> Sight:
+        with torch.no_grad():
+            sight = real.look(points, draws)
+        if not points.requires_grad:
+            return sight
+        moved, slopes = points - points.detach(), torch.zeros_like(sight.logits[0])
+        size = threat.eps / (2 if threat.norm == "linf" else points[0].numel() ** 0.5)
+        for _ in range(4 * draws):
+            direction, seed, ends = torch.randn_like(points).sign(), draw_seed(), []
+            for side in (size, -size):
+                with seeded(seed), torch.no_grad():
+                    ends.append(real.look((points + side * direction).clamp(0, 1), 1).logits[0])
+            slopes = slopes + (ends[0] - ends[1]) * (moved * direction).sum((1, 2, 3))[:, None]
+        return sight._replace(scores=sight.scores + slopes)
+
+    target.warn("no_gradients", "The model is randomised and gives no gradient, so even this attack is a weak one.")
+    return View(look, "gradients estimated from scores")

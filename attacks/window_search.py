@@ -1,0 +1,46 @@
+import torch
+from torch import Tensor
+
+from rvbench.attacks.base import Attack, attacks
+from rvbench.attacks.cascade.board import Board
+from rvbench.attacks.cascade.views import Sight, View, plain_view
+from rvbench.attacks.cascade.windows import shrinking_areas, stripes, window_search
+from rvbench.core.seeds import draw_seed, seeded
+from rvbench.core.target import Target
+from rvbench.core.threat import Threat
+
+
+@attacks.register("window_search")
+class WindowSearch(Attack):
+    """A short search on square windows from scores alone: the audit's black-box attack."""
+
+    citation = "After Andriushchenko, Croce, Flammarion and Hein, ECCV 2020"
+    pooled = True
+    knows_detector = True
+
+    queries: int = 500
+    draws: int = 2  # of a randomised model, the same ones for every query
+
+    def __post_init__(self) -> None:
+        self.require_positive("queries", "draws")
+
+    def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+        board = Board(target, x, y, threat, self._on_fixed_draws(target) if target.randomized else None)
+        if target.randomized:
+            board.enough = torch.inf  # fooling these draws says little about fresh ones
+        images = board.standing()
+        window_search(board, images, stripes(board, images), shrinking_areas(self.queries, 0.3, 0.005))
+        return board.point
+
+    def _on_fixed_draws(self, target: Target) -> View:
+        seed, plain = draw_seed(), plain_view(target)
+
+        def look(points: Tensor, draws: int) -> Sight:
+            with seeded(seed):
+                _, logits, alarm = plain.look(points, self.draws)
+            return Sight(*[logits.mean(0, keepdim=True)] * 2, None if alarm is None else alarm.mean(0, keepdim=True))
+
+        return View(look)
+
+    def expected_passes(self, target: Target) -> int:
+        return self.queries * (self.draws if target.randomized else 1)
