@@ -52,7 +52,7 @@ class DetectorNetwork(nn.Module):
             maps = guide.guided_backpropagation(x)
             map_tokens = self.map_embedding(self.patches(functional.rms_norm(maps, maps.shape[1:], eps=1e-12)))
         if self.map_input == "sum":
-            tokens, map_tokens = tokens + map_tokens, None
+            tokens, map_tokens = tokens + map_tokens - self.map_embedding.positions, None  # positions count once
         for block in self.blocks:
             tokens = block(tokens, map_tokens)
         return self.norm(tokens).mean(1)
