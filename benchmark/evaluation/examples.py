@@ -43,7 +43,7 @@ class Examples:
     def save(self, path: Path) -> None:
         """In float32, since rounding to 8 bits would undo some attacks."""
         with atomic_write(path) as file:
-            np.savez(file, x=self.points.numpy(), y=self.entrant.conditions.images.labels.numpy())
+            np.savez(file, x=self.points.numpy(), y=self.entrant.conditions.images.labels.numpy(), adversarial=True)
 
     def gallery(self, count: int = 8) -> list[Example]:
         """The images that the attack harmed most."""

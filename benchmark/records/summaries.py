@@ -1,14 +1,16 @@
 """Stored runs as the records that `--json` prints."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from rvbench.records.outcomes import Outcomes, worst_case
+from rvbench.records.signs import signs_between
 from rvbench.records.statistics import accuracy_interval
 from rvbench.records.store import Record
 
 WORST_CASE = "worst_case"
 
-_INTERNAL = ("outcomes", "provenance")
+_INTERNAL = ("outcomes", "provenance", "runs")
 
 
 def robust_outcomes(run: Record) -> Outcomes:
@@ -19,12 +21,18 @@ def accuracy_fields(outcomes: Outcomes) -> Record:
     return {"robust_accuracy": outcomes.accuracy, "ci95": list(accuracy_interval(outcomes.accuracy, len(outcomes)))}
 
 
+def _by_attack(runs: Sequence[Record]) -> dict[str, Outcomes]:
+    """Attacks at their own settings only, since a variant may have been weakened on purpose."""
+    return {run["attack"]: robust_outcomes(run) for run in runs if not run["attack_changes"] and not run["source"]}
+
+
 def worst_case_run(runs: Sequence[Record]) -> Record:
     """The per-sample worst case of runs that share a model, images and a threat."""
     outcomes = worst_case(map(robust_outcomes, runs))
     warnings = {warning["code"]: warning for run in runs for warning in run["warnings"]}
     if not all(any(warning["code"] == "detector_ignored" for warning in run["warnings"]) for run in runs):
         warnings.pop("detector_ignored", None)
+    warnings |= {sign.code: asdict(sign) for sign in signs_between(_by_attack(runs))}
     return {
         **runs[0],
         **accuracy_fields(outcomes),

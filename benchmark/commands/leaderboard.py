@@ -1,0 +1,39 @@
+import os
+from pathlib import Path
+
+from rvbench.core.errors import UserError
+from rvbench.core.radius import parse_eps, parse_norm
+from rvbench.records.ranking import ranked_rows
+from rvbench.records.store import Record, Store
+from rvbench.records.summaries import public_fields
+
+Location = str | os.PathLike[str]
+
+
+def stored_rows(results: Location, dataset: str | None, norm: str | None, eps: str | float | None) -> list[Record]:
+    wanted = {"dataset": dataset, "norm": norm and parse_norm(norm)}
+    filters = {**wanted, "eps": None if eps is None else parse_eps(eps, norm or "l2")}
+    runs = list(Store(Path(results).expanduser()).all("runs"))
+    if not runs:
+        raise UserError(f"There are no results in {results}. Make some with `rvbench run`, or give --results DIR.")
+    runs = [run for run in runs if all(value is None or run[name] == value for name, value in filters.items())]
+    if not runs:
+        raise UserError(f"No result in {results} has that dataset, norm and radius. Leave the filters out to see all.")
+    return ranked_rows(runs)
+
+
+def leaderboard(
+    results: Location,
+    *,
+    dataset: str | None = None,
+    norm: str | None = None,
+    eps: str | float | None = None,
+    html: Location | None = None,
+) -> list[Record]:
+    """The stored runs, ranked by worst case within each set of images and threat. `html` is a folder for a page."""
+    rows = stored_rows(results, dataset, norm, eps)
+    if html:
+        from rvbench.reports.leaderboard_page import write_page
+
+        write_page(rows, Store(Path(results).expanduser()), Path(html).expanduser() / "index.html")
+    return [public_fields(row) for row in rows]

@@ -1,0 +1,55 @@
+"""Stored runs as leaderboard rows. Only runs on the same images and threat are ever ranked together."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from rvbench.records.store import Record
+from rvbench.records.summaries import attack_label, defense_label, worst_case_run
+
+# A figure from other attacks alone may be far too high, so it is ranked apart.
+STRONG_ATTACKS = {"cascade", "autoattack"}
+
+
+def _setting(run: Record) -> tuple:
+    return run["dataset"], run["n"], run["provenance"]["data_sha256"], run["norm"], run["eps"]
+
+
+def ranked_rows(runs: Iterable[Record]) -> list[Record]:
+    """One row for each model, image set and threat: the worst case over all its stored runs, whatever their seed."""
+    boards: dict[tuple, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        boards[_setting(run)][run["provenance"]["model_key"]].append(run)
+    rows = []
+    for setting in sorted(boards):
+        board = [_row(each) for each in boards[setting].values()]
+        board.sort(key=lambda row: (not row["strong"], -row["robust_accuracy"], -row["clean_accuracy"], row["model"]))
+        for place, row in enumerate(board, 1):
+            tied = place > 1 and board[place - 2]["robust_accuracy"] == row["robust_accuracy"]
+            row["rank"] = None if not row["strong"] else board[place - 2]["rank"] if tied else place
+        rows += board
+    return rows
+
+
+def _row(runs: list[Record]) -> Record:
+    runs.sort(key=lambda run: (run["seed"], attack_label(run)))
+    by_attack: dict[str, float] = {}
+    for run in runs:
+        by_attack[attack_label(run)] = min(run["robust_accuracy"], by_attack.get(attack_label(run), 1.0))
+    return {
+        **worst_case_run(runs),
+        "model": runs[0]["provenance"]["model_key"][:8],
+        "images": runs[0]["provenance"]["data_sha256"][:8],
+        "attacks": by_attack,
+        "strong": any(run["attack"] in STRONG_ATTACKS and not run["source"] for run in runs),
+        "cached": True,
+        "runs": runs,
+    }
+
+
+def row_names(row: Record) -> set[str]:
+    """What a user may call this row's model."""
+    return {defense_label(row), row["model"], f"{defense_label(row)}@{row['model']}"}
+
+
+def board_of(row: Record) -> tuple:
+    return row["dataset"], row["n"], row["images"], row["norm"], row["eps"]

@@ -1,0 +1,26 @@
+"""What `audit` prints."""
+
+from collections.abc import Iterator, Sequence
+
+from rvbench.records.store import Record
+from rvbench.records.summaries import WORST_CASE, defense_label
+from rvbench.reports.runs import remarks, run_table, scale, threat_label
+from rvbench.reports.tables import markdown_text, percent
+
+
+def audit_reports(records: Sequence[Record]) -> Iterator[str]:
+    """For each model and threat: the attacks, the findings, and plain PGD beside the worst case."""
+    runs: list[Record] = []
+    for record in records:
+        runs.append(record)
+        if record["attack"] != WORST_CASE:
+            continue
+        pgd = next(run for run in runs if run["attack"] == "pgd")
+        count = len(record["warnings"])
+        verdict = f"{count} finding(s), above." if count else "No findings. That does not prove robustness."
+        ending = (
+            f"{defense_label(record)}, {threat_label(record)} ({scale(record)}): plain PGD "
+            f"{percent(pgd['robust_accuracy'], pgd['ci95'])}, worst case {percent(record['robust_accuracy'], record['ci95'])}"
+        )
+        yield f"{run_table(runs).render()}\n{remarks(runs)}\n{verdict}\n{markdown_text(ending)}"
+        runs = []

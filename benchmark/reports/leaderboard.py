@@ -1,0 +1,84 @@
+"""What `leaderboard` and `compare` print."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
+
+from rvbench.records.ranking import board_of
+from rvbench.records.store import Record
+from rvbench.records.summaries import defense_label
+from rvbench.reports.runs import threat_label
+from rvbench.reports.tables import Table, percent
+
+_UNRANKED = " Rows without a rank have not faced cascade or autoattack, and may be far too high."
+
+
+def leaderboard_tables(rows: Sequence[Record]) -> list[Table]:
+    return [_board(list(board)) for _, board in groupby(rows, board_of)]
+
+
+def flat_leaderboard(rows: Sequence[Record]) -> Table:
+    """All boards in one table, for spreadsheets; each row names its images and threat."""
+    attacks = _attack_columns(rows)
+    header = ["dataset", "images", "n", "threat", "rank", "defense", "model", "profile", "clean", *attacks]
+    lines = [
+        [
+            *(row["dataset"], row["images"], str(row["n"]), threat_label(row), str(row["rank"] or "")),
+            *(defense_label(row), row["model"], row["profile"], percent(row["clean_accuracy"])),
+            *(percent(row["attacks"][attack]) if attack in row["attacks"] else "" for attack in attacks),
+            *map(percent, (row["robust_accuracy"], *row["ci95"])),
+            _codes(row),
+        ]
+        for row in rows
+    ]
+    return Table("", [*header, "worst case", "low", "high", "warnings"], lines)
+
+
+def _attack_columns(rows: Sequence[Record]) -> list[str]:
+    weakest_first = {"fgsm": 0, "pgd": 1}
+    return sorted({attack for row in rows for attack in row["attacks"]}, key=lambda a: (weakest_first.get(a, 2), a))
+
+
+def _codes(row: Record) -> str:
+    return ", ".join(warning["code"] for warning in row["warnings"])
+
+
+def _board(rows: list[Record]) -> Table:
+    attacks, namesakes, first = _attack_columns(rows), Counter(map(defense_label, rows)), rows[0]
+    lines = [
+        [
+            str(row["rank"] or ""),
+            defense_label(row) + (f"@{row['model']}" if namesakes[defense_label(row)] > 1 else ""),
+            row["profile"],
+            percent(row["clean_accuracy"], row["clean_ci95"]),
+            *(percent(row["attacks"][attack]) if attack in row["attacks"] else "not run" for attack in attacks),
+            percent(row["robust_accuracy"], row["ci95"]),
+            _codes(row),
+        ]
+        for row in rows
+    ]
+    caption = (
+        f"{first['dataset']} (images {first['images']}), n = {first['n']}, {threat_label(first)}. "
+        f"Accuracy in %, with 95% intervals.{'' if all(row['rank'] for row in rows) else _UNRANKED}"
+    )
+    return Table(caption, ["rank", "defense", "profile", "clean", *attacks, "worst case", "warnings"], lines)
+
+
+def comparison_table(records: Sequence[Record]) -> Table:
+    def verdict(record: Record) -> str:
+        low, high = record["ci95"]
+        return record["first"] if low > 0 else record["second"] if high < 0 else "undecided"
+
+    rows = [
+        [
+            *(record["dataset"], str(record["n"]), threat_label(record), ", ".join(record["attacks"])),
+            percent(record["clean_difference"], record["clean_ci95"]),
+            " and ".join(map(percent, record["robust_accuracies"])),
+            percent(record["difference"], record["ci95"]),
+            verdict(record),
+        ]
+        for record in records
+    ]
+    header = ["dataset", "n", "threat", "attacks", "clean difference", "robust %", "robust difference", "more robust"]
+    caption = f"{records[0]['first']} minus {records[0]['second']}, in points, paired by image, with 95% intervals."
+    return Table(caption, header, rows)
