@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -23,17 +23,15 @@ from rvbench.loading import load_subject, told_apart
 from rvbench.profiles import DEFAULT_DATASET, DEFAULT_EPS, default_profile
 from rvbench.records.store import Store
 
-Item = TypeVar("Item")
-
 Names = str | Sequence[str]
 Radii = str | float | Sequence[str | float]
 Location = str | os.PathLike[str]
 
 
-def as_list(value: Item | Sequence[Item] | None) -> list[Item]:
+def as_list(value: Any) -> list[Any]:
     if value is None:
         return []
-    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]  # type: ignore[list-item]
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
 
 
 def split_commas(values: Iterable[Any]) -> list[Any]:

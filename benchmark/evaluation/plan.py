@@ -130,10 +130,11 @@ class Plan(ExitStack):
                 self._bar.set_description_str(label, refresh=False)
                 self._bar.update(made)
 
-        def completing(follow_up: Callable[[Any], object]) -> Callable[[Any], object]:
-            return lambda outcome: (advance(passes), follow_up(outcome))
+        def ended(outcome: Any) -> None:
+            advance(passes)
+            (job.failed if isinstance(outcome, Exception) else job.then)(outcome)
 
-        self._pool.submit(replace(job, on_pass=advance, then=completing(job.then), failed=completing(job.failed)))
+        self._pool.submit(replace(job, on_pass=advance, then=ended, failed=ended))
 
 
 def _train(work: tuple[zoo.BaseRecipe, torch.device], _: OnPass) -> bytes:

@@ -30,7 +30,8 @@ def members_of(subject: Subject) -> list[Subject]:
     model = subject.model
     if not isinstance(model, Ensemble):
         raise UserError(
-            f"{subject.name} is not an ensemble, so it has no members. To craft on one model and score on another, use `rvbench run --source`."
+            f"{subject.name} is not an ensemble, so it has no members. To craft on one model and score on another, "
+            "use `rvbench run --source`."
         )
     if not model.members_classify:
         raise UserError(

@@ -71,7 +71,7 @@ def _connect(address: str) -> None:
         if address != "auto":  # Ray would go on trying a wrong address for minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(address, logging_level=logging.WARNING)
-    except (OSError, ValueError, OverflowError, RuntimeError) as error:
+    except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
         raise UserError(
             f"Cannot reach a Ray cluster at {address!r} ({error}). Start one with `ray start --head`, and give the "
             "HOST:PORT that it prints, or `auto` on one of its nodes."

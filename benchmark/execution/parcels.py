@@ -53,9 +53,9 @@ def pack(value: Any) -> Parcel:
     finally:
         for name in cloudpickle.list_registry_pickle_by_value() - registered:
             cloudpickle.unregister_pickle_by_value(sys.modules[name])
-    files = {name: Path(module.__file__) for name, module in modules.items() if getattr(module, "__file__", None)}
+    files = {name: Path(file) for name, module in modules.items() if (file := vars(module).get("__file__"))}
     sources = {name: (file.read_bytes(), file.stem == "__init__") for name, file in files.items() if file.is_file()}
-    sources |= {name: (b"", True) for name in modules.keys() - files.keys()}
+    sources |= dict.fromkeys(modules.keys() - files.keys(), (b"", True))
     return Parcel(uuid.uuid4().hex, buffer.getvalue(), sources)
 
 

@@ -14,7 +14,7 @@ from rvbench.core.progress import say
 from rvbench.defenses.networks.resnet import ResidualBlock
 from rvbench.defenses.networks.vit import Block
 
-# All blocks share one function, compiled once for each shape, mode and set of gradients. Past the limit it runs eagerly.
+# Blocks share one function, compiled for each shape, mode and set of gradients. Past this limit it runs eagerly.
 _VARIANTS = 128
 
 
@@ -41,7 +41,8 @@ def _survives(modules: nn.Module, trial: Callable[[], object]) -> bool:
     try:
         trial()
     except Exception as error:  # a real fault of the loss is raised again by the first step
-        say(f"Training without compilation ({str(error).strip().partition(chr(10))[0]}).")
+        reason = str(error).strip().partition("\n")[0]
+        say(f"Training without compilation ({reason}).")
         return False
     finally:
         modules.load_state_dict(before)
