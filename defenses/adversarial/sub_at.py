@@ -35,8 +35,8 @@ class SubspaceTraining(AdversarialTraining):
     subspace_radius: float = 2.0  # of the second stage's one-step attack, as a multiple of train_eps
 
     profiles: ClassVar[Profiles] = {
-        "quick": {"epochs": 30, "dimensions": 40, "subspace_epochs": 4},
-        "small": {"epochs": 6, "snapshots_per_epoch": 8, "dimensions": 32, "subspace_epochs": 2},
+        "quick": {"epochs": 30, "dimensions": 40, "subspace_epochs": 6, "subspace_radius": 1.0},
+        "small": {"epochs": 6, "snapshots_per_epoch": 8, "dimensions": 32, "subspace_epochs": 2, "subspace_radius": 1.0},
     }
 
     def __post_init__(self) -> None:
