@@ -55,7 +55,7 @@ class LearnedStrategyTraining(AdversarialTraining):
             )
 
     def stages(self, model: nn.Module, workshop: Workshop) -> list[Stage]:
-        options = [RADII, STEP_SIZES, list(range(self.min_attack_steps, self.max_attack_steps + 1))]
+        options = (RADII, STEP_SIZES, range(self.min_attack_steps, self.max_attack_steps + 1))
         strategy = Strategy(options, workshop.task, self.strategy_arch if self.strategy == "learned" else None)
         loss = partial(self.planned_loss, model, strategy)
         # The weight perturbation and the reward belong to the whole batch.

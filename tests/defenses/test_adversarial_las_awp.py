@@ -95,7 +95,11 @@ def test_uniform_control_has_no_weights_and_draws_the_published_ranges_evenly():
     stage = stage_of(model, strategy="uniform", min_attack_steps=8, max_attack_steps=16)
     assert stage.loss(batch_of(x, y)).isfinite() and not stage.extras.state_dict()
     plan, _ = stage.extras(torch.zeros(5000, 1, 6, 6))
-    for drawn, values in [(8 * plan.radius, range(7, 16)), (8 * plan.step_size, range(2, 6)), (plan.steps, range(8, 17))]:
+    for drawn, values in [
+        (8 * plan.radius, range(7, 16)),
+        (8 * plan.step_size, range(2, 6)),
+        (plan.steps, range(8, 17)),
+    ]:
         seen, counts = drawn.unique(return_counts=True)
         assert seen.tolist() == list(values)
         assert counts.min() > 0.85 * 5000 / len(values)
