@@ -23,6 +23,8 @@ _HOMES = {
     "load_detector": "commands.detect",
     "train": "commands.train",
     "load_defense": "commands.train",
+    "reproduce": "commands.reproduce",
+    "tables": "commands.tables",
     "leaderboard": "commands.leaderboard",
     "compare": "commands.compare",
     "entries": "commands.entries",

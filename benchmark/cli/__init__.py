@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from rvbench.cli import auditing, detection, evaluation, methods, reporting
+from rvbench.cli import auditing, detection, evaluation, methods, papers, reporting
 from rvbench.core.errors import UserError
 
 
@@ -34,6 +34,8 @@ for command in (
     detection.detect,
     methods.train,
     methods.list_entries,
+    papers.reproduce,
+    papers.tables,
     reporting.leaderboard,
     reporting.compare,
 ):

@@ -1,0 +1,89 @@
+import os
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from rvbench.core.errors import UserError, unknown_name
+from rvbench.core.files import atomic_write
+from rvbench.core.progress import say
+from rvbench.papers.experiment import Paper, chosen_exhibits, load_papers
+from rvbench.papers.results import ENTRIES, Archive, Results
+from rvbench.records.store import Store
+from rvbench.reports.papers import FORMATS, paper_sections, render
+
+Location = str | os.PathLike[str]
+
+DEFAULT_RESULTS = "rvbench-results"
+DEFAULT_PROFILE = "small"
+
+
+def tables(
+    paper: str = "all",
+    *,
+    table: str | Sequence[str] = (),
+    table_format: str = "markdown",
+    profile: str | None = None,
+    n: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    results: Location | None = None,
+    output: Location | None = None,
+) -> str:
+    """A paper's tables and claims, from stored results alone. `output` is a folder for all formats and the figures.
+
+    Without `profile` or `n`, the largest profile that has results is shown.
+    """
+    if table_format not in FORMATS:
+        raise unknown_name("format", table_format, FORMATS)
+    papers, archive, sections = load_papers(paper), Archive(Store(_folder(results))), []
+    chosen = chosen_exhibits(papers, table, ())
+    for each in papers:
+        if exhibits := [exhibit for owner, exhibit in chosen if owner is each]:
+            found = stored_results(archive, each, profile, n, settings)
+            sections += paper_sections(found, exhibits if table else None)
+            if output:
+                write_report(found, Path(output).expanduser())
+    return render(sections, table_format)
+
+
+def stored_results(
+    archive: Archive,
+    paper: Paper,
+    profile: str | None = None,
+    n: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Results:
+    """At the best stored scale that agrees with what is given. A variant is shown only when asked for."""
+    asked, stored = paper.scale(profile or DEFAULT_PROFILE, n, settings), archive.scales(paper)
+    fitting = [s for s in stored if s.settings == asked.settings and profile in (None, s.profile) and n in (None, s.n)]
+    scale = fitting[0] if fitting else asked
+    if others := [str(each) for each in stored if each != scale]:
+        say(f"Showing {paper.name} at {scale}. With --profile, --n and --set there is also: {'; '.join(others)}.")
+    return Results(archive, paper, scale)
+
+
+def write_report(results: Results, folder: Path) -> None:
+    """The tables in each format, and each figure that has results."""
+    from rvbench.reports.paper_figures import draw  # matplotlib takes a second
+
+    paper, sections = results.paper, paper_sections(results)
+    for table_format, suffix in FORMATS.items():
+        with atomic_write(folder / f"{paper.name}.{suffix}") as file:
+            file.write(render(sections, table_format).encode() + b"\n")
+    for exhibit in paper.exhibits.values():
+        path = folder / f"{paper.name}-{exhibit.name.lower().replace(' ', '-')}.png"
+        if not exhibit.is_table and not draw(results, exhibit, path):
+            say(f"{paper.name} {exhibit.name} has not been run: {paper.command(exhibit, results.scale)}")
+
+
+def _folder(results: Location | None) -> Path:
+    if results:
+        folder = Path(results).expanduser()
+        if folder.is_file():
+            raise UserError(f"--results takes a folder, but {results} is a file.")
+        return folder
+    packaged = find_spec("rvbench.results")
+    if Path(DEFAULT_RESULTS, ENTRIES).is_dir() or not (packaged and packaged.submodule_search_locations):
+        return Path(DEFAULT_RESULTS)
+    say(f"{DEFAULT_RESULTS} has no results of the papers, so these are the ones that come with rvbench.")
+    return Path(next(iter(packaged.submodule_search_locations)))

@@ -1,0 +1,166 @@
+"""Which stored record belongs to which cell, and the figures that follow. Free of torch.
+
+Only `reproduce` ties a record to a cell, by an entry whose key covers the cell and the scale. So no run with other
+settings, images or threat can fill it, however alike their names are.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from itertools import permutations
+
+import numpy as np
+
+from rvbench.core.keys import digest
+from rvbench.papers.experiment import Measure, Paper, Scale
+from rvbench.records.detection import Readings
+from rvbench.records.outcomes import Outcomes, worst_case
+from rvbench.records.statistics import accuracy_interval
+from rvbench.records.store import Record, Store
+from rvbench.records.summaries import worst_case_run
+
+ENTRIES = "papers"
+
+
+def fingerprint(record: Record) -> str:
+    """Of what was measured. Names are left out, since the same work may have been stored under others."""
+    return digest([record[name] for name in ("attack", "norm", "eps", "outcomes", "provenance")])[:24]
+
+
+def entry_key(paper: Paper, scale: Scale, job: Measure) -> str:
+    return digest(paper.name, paper.random_images, paper.attack_settings, asdict(scale), asdict(job))
+
+
+def write_entry(store: Store, paper: Paper, scale: Scale, job: Measure, command: str, contents: Record) -> None:
+    """`contents` is {"record": a fingerprint} or {"observed": the data of a figure}."""
+    key = entry_key(paper, scale, job)
+    known = store.read(ENTRIES, key)
+    if not known or not contents.items() <= known.items():
+        names = {"key": key, "paper": paper.name, "scale": asdict(scale), "job": asdict(job), "command": command}
+        store.write(ENTRIES, key, names | contents)
+
+
+@dataclass(frozen=True)
+class Value:
+    """A measured share. It is None where it is undefined, as detection is when no attack succeeded."""
+
+    share: float | None
+    interval: Sequence[float] | None = None
+    per_image: np.ndarray | None = None  # scores whose mean is the share, for paired comparisons
+    images: str = ""  # their digest
+    warnings: Sequence[str] = ()
+    leverage: float = 1.0  # how far one image's score can move
+
+
+@dataclass
+class Archive:
+    """A store, read once."""
+
+    store: Store
+
+    @cached_property
+    def entries(self) -> dict[str, Record]:
+        return {entry["key"]: entry for entry in self.store.all(ENTRIES)}
+
+    @cached_property
+    def records(self) -> dict[str, Record]:
+        kinds = ("runs", "transfers", "detections")
+        return {fingerprint(record): record for kind in kinds for record in self.store.all(kind)}
+
+    @cached_property
+    def runs(self) -> dict[tuple, list[Record]]:
+        grouped = defaultdict(list)
+        for record in self.records.values():
+            if "robust_accuracy" in record:
+                grouped[_contest(record)].append(record)
+        return grouped
+
+    def scales(self, paper: Paper) -> list[Scale]:
+        """Those that have results: the largest profile first, and within it the most complete."""
+        scales = [Scale(**entry["scale"]) for entry in self.entries.values() if entry["paper"] == paper.name]
+        counts, profiles = Counter(map(str, scales)), list(paper.images)
+        return sorted(
+            {str(scale): scale for scale in scales}.values(),
+            key=lambda scale: (-profiles.index(scale.profile), -counts[str(scale)], -scale.n, str(scale)),
+        )
+
+
+def _contest(run: Record) -> tuple:
+    return run["provenance"]["model_key"], run["provenance"]["data_sha256"], run["norm"], run["eps"]
+
+
+@dataclass(frozen=True)
+class Results:
+    """One paper at one scale. Each method gives None for what has not been run."""
+
+    archive: Archive = field(repr=False)
+    paper: Paper
+    scale: Scale
+
+    def record(self, measure: Measure) -> Record | None:
+        entry = self.archive.entries.get(entry_key(self.paper, self.scale, measure.job))
+        return entry and (entry.get("observed") or self.archive.records.get(entry["record"]))
+
+    def under_protocol(self, measure: Measure) -> Value | None:
+        record = self.record(measure)
+        if record is None:
+            return None
+        if measure.kind == "member":
+            accuracy = record["member_clean_accuracy"][measure.member]
+            return Value(accuracy, accuracy_interval(accuracy, record["n"]))
+        if measure.kind == "detection":
+            return _detection(record, measure.figure)
+        if measure.kind == "transfer":
+            return _transfer([record])
+        return _accuracy(Outcomes.from_json(record["outcomes"][measure.kind]).per_sample, [record])
+
+    def worst_case(self, measures: Sequence[Measure]) -> Value | None:
+        """Over measures that differ only in their attack, and `cascade`. It waits until all of them have run."""
+        first = measures[0]
+        records = [record for record in map(self.record, [first.strongest, *measures]) if record]
+        # Weights differ where a model was trained again and only some of its attacks have been repeated.
+        if len(records) <= len(measures) or len({digest(r["provenance"]["weights_sha256"]) for r in records}) > 1:
+            return None
+        if first.kind == "transfer":
+            return _transfer(records)
+        if first.kind == "detection":
+            values = [_detection(record, first.figure) for record in records]
+            return min(values, key=lambda value: np.inf if value.share is None else value.share)
+        worst = worst_case_run(self.archive.runs[_contest(records[0])])
+        # That warning is about one attack's figure, and the worst case does not rest on it.
+        worst["warnings"] = [warning for warning in worst["warnings"] if warning["code"] != "single_draws"]
+        return _accuracy(Outcomes.from_json(worst["outcomes"]["robust"]).per_sample, [worst])
+
+
+def _codes(records: Sequence[Record]) -> list[str]:
+    return sorted({warning["code"] for record in records for warning in record["warnings"]})
+
+
+def _accuracy(per_image: np.ndarray, records: Sequence[Record]) -> Value:
+    share, images = float(per_image.mean()), records[0]["provenance"]["data_sha256"]
+    return Value(share, accuracy_interval(share, len(per_image)), per_image, images, _codes(records))
+
+
+def _transfer(records: Sequence[Record]) -> Value:
+    """The mean over ordered pairs of members, of each image's worst point among the records."""
+    pairs = [
+        worst_case(Outcomes.from_json(record["outcomes"][attacked][tested]) for record in records).per_sample
+        for attacked, tested in permutations(range(len(records[0]["matrix"])), 2)
+    ]
+    return _accuracy(np.mean(pairs, axis=0), records)
+
+
+def _detection(record: Record, figure: str) -> Value:
+    share, interval, warnings = record[figure], record[f"{figure}_ci95"], _codes([record])
+    if share is None or figure != "balanced_accuracy":
+        return Value(share, interval, warnings=warnings)
+    clean, attacked = (
+        Readings(*(np.array(record["outcomes"][name][part]) for part in ("wrong", "alarm")))
+        for name in ("clean", "attacked")
+    )
+    # The detection rate is a ratio, since only successful examples count. This is its linearisation by image.
+    successful, rate = ~clean.fooled & attacked.fooled, record["detection_rate"]
+    detected = rate + successful / successful.mean() * ((attacked.alarm > 0).mean(1) - rate)
+    per_image, leverage = (detected + (clean.alarm <= 0).mean(1)) / 2, (1 / successful.mean() + 1) / 2
+    return Value(share, interval, per_image, record["provenance"]["data_sha256"], warnings, float(leverage))
