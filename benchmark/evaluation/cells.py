@@ -22,7 +22,7 @@ from rvbench.records.outcomes import Outcomes, concatenate
 from rvbench.records.store import Record, Store
 from rvbench.records.summaries import accuracy_fields, robust_outcomes
 
-JUDGE_VERSION = 1  # raise it when the judge, the sharding or the seeding changes
+JUDGE_VERSION = 2  # raise it when the judge, the sharding or the seeding changes
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,7 @@ class Cell:
             images=conditions.images.subset(torch.arange(rows.start, rows.stop)),
             before=self._before[rows],
             seed=(conditions.seed, self.attack.name, asdict(self.threat), rows.start),
+            judge_seed=(conditions.seed, rows.start),
             device=conditions.device,
             keep_points=self.keep_points,
         )

@@ -36,6 +36,7 @@ class Shard:
     images: Images
     before: Outcomes  # of the clean images, or of the points found at a smaller radius
     seed: tuple
+    judge_seed: tuple  # the same for all attacks, so that a randomised model's draws are shared between them
     device: torch.device
     keep_points: bool
 
@@ -103,7 +104,7 @@ def _attack_and_judge(shard: Shard, on_pass: Callable[[int], object] | None) -> 
     with seeded("attack", *shard.seed):
         attacked = replace(shard.source or shard.target, ledger=ledger)
         points = propose(shard.attack_name, shard.attack, attacked, x, y, shard.threat)
-    with seeded("judge", *shard.seed):
+    with seeded("judge", *shard.judge_seed):
         found = judge(replace(shard.target, ledger=Ledger()), points, y, clean=False)
     better = (found.selection <= shard.before.selection[standing]) & (shard.threat.eps > 0)
     record = {
