@@ -72,8 +72,15 @@ def test_training_resumes_from_a_checkpoint(tmp_path):
     assert [epoch["epoch"] for epoch in resumed.position.history] == [1, 2]
 
 
-def test_the_judge_sees_a_margin_that_tf32_rounds_away(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+@pytest.fixture
+def tf32():
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    yield
+    matmul.fp32_precision = before
+
+
+def test_the_judge_sees_a_margin_that_tf32_rounds_away(tf32):
     model = nn.Sequential(nn.Flatten(), nn.Linear(256, 256, bias=False)).cuda().requires_grad_(False)
     model[1].weight.fill_(1)[7] += 2**-13
     x, y = torch.ones(256, 1, 16, 16, device="cuda"), torch.full((256,), 7, device="cuda")

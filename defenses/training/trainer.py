@@ -65,8 +65,6 @@ class Trainer:
 
     def train(self, label: str = "training") -> nn.Module:
         """Under torchrun, the first process calls this and the others `follow`. It alone keeps checkpoints."""
-        for stage in self.stages:
-            require_divisible(stage, len(self.workshop.training))
         return self._go_on(from_first(self._read_checkpoint()), label)
 
     def follow(self) -> None:
@@ -75,6 +73,8 @@ class Trainer:
             self._go_on(saved, "training")
 
     def _go_on(self, saved: dict[str, Any], label: str) -> nn.Module:
+        for stage in self.stages:
+            require_divisible(stage, len(self.workshop.training))
         if saved:
             self.position = Position(**saved["position"])
             self.model.load_state_dict(saved["model"])

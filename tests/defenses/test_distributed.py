@@ -50,7 +50,8 @@ def test_under_torchrun(tmp_path):
     seen, seen_by_second = (json.loads((tmp_path / f"seen-{rank}.json").read_text()) for rank in (0, 1))
     assert [name for name in program.REFUSED if "without torchrun" in (seen[name] or "")] == program.REFUSED
     assert "7 images cannot be divided among 2" in seen["odd"]
-    assert seen["draw"] != seen_by_second["draw"]
+    assert seen.pop("draw") != seen_by_second.pop("draw")
+    assert seen == seen_by_second
 
     trained, again = json.loads("[" + done.stdout.replace("]\n[", "],[") + "]")
     assert (trained[0]["cached"], again[0]["cached"]) == (False, True)

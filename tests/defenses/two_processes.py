@@ -36,10 +36,8 @@ def trainer(name, folder, **settings):
 def train(trainer):
     if rank():
         trainer.follow()
-        return
-    try:
+    else:
         trainer.train()
-    finally:
         from_first(None)
 
 
