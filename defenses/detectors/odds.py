@@ -36,9 +36,9 @@ class OddsScorer(Scorer):
         logits, moved = classifier(x), []
         for kind, scale in self.sources:
             noises = (scale * unit_noise(kind, x) for _ in range(1 if mirrored else self.draws))
-            signs = (1, -1) if mirrored else (1,)
-            outputs = [classifier((x + sign * noise).clamp(0, 1)) for noise in noises for sign in signs]
-            change = torch.stack(outputs).mean(0) - logits
+            noisy = (torch.cat([x + noise, x - noise]) if mirrored else x + noise for noise in noises)
+            outputs = torch.cat([classifier(points.clamp(0, 1)) for points in noisy])
+            change = outputs.unflatten(0, (-1, len(x))).mean(0) - logits
             moved.append(change - logit_of(change, logits.argmax(1))[:, None])
         return logits, torch.stack(moved, 1)
 

@@ -13,7 +13,7 @@ from rvbench.records.detection import Readings, attackers_choice, auroc, auroc_i
 from rvbench.records.store import Store
 from rvbench.reports.detection import detection_table
 
-BRIEFLY = ("detect", "--detector", "gat", "--n", 8, "--set", "pgd.steps=5", "--set", "orthogonal_pgd.steps=10")
+BRIEFLY = ("detect", "--detector", "mae_det", "--n", 8, "--set", "pgd.steps=5", "--set", "orthogonal_pgd.steps=10")
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def test_reports_both_attackers_and_agrees_with_the_judge(tmp_path, monkeypatch)
     ]
     assert aware["evasion_rate"] > unaware["evasion_rate"] and aware["auroc"] < unaware["auroc"]
 
-    guard, (x, y) = rvbench.load_detector("gat"), open_dataset("fashion-mini", None).test[:8]
+    guard, (x, y) = rvbench.load_detector("mae_det"), open_dataset("fashion-mini", None).test[:8]
     right = guard(x).argmax(1) == y
     for row, label in ((unaware, "pgd"), (aware, "chosen points")):
         assert (points[label] - x).abs().max() <= 0.1 + 1e-6
