@@ -1,0 +1,182 @@
+import csv
+import io
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from paper_stores import fill, first_right, stored_run
+from scipy import stats
+
+from helpers import SHARED, cli, refusal
+from rvbench.papers.claims import difference
+from rvbench.papers.experiment import chosen_exhibits, load_papers
+from rvbench.papers.results import Value, _detection
+from rvbench.records.detection import Readings, detection_fields
+from rvbench.records.store import Store
+
+TEXTS = {"mae": "masked-adaptive-ensemble.txt", "acn": "acn-ensembles.txt"}
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(tmp_path / "results")
+
+
+def lines(*arguments):
+    result = cli("tables", *arguments, "--format", "csv")
+    assert result.exit_code == 0, result.stderr
+    return list(csv.DictReader(io.StringIO(result.stdout)))
+
+
+def values(source, *arguments):
+    return {(line["row"], line["column"]): line["value"] for line in lines(*arguments) if line["source"] == source}
+
+
+def plain(label):
+    label = "Ours" if label in ("Masked ensemble", "Guided detector") else label
+    return re.sub(r"[\s$_{}]", "", label)
+
+
+@pytest.mark.skipif(not (SHARED / "papers").is_dir(), reason="needs the papers' texts")
+@pytest.mark.parametrize("name", TEXTS)
+def test_published_figures_are_the_papers_cell_by_cell(name):
+    (paper,), text = load_papers(name), (SHARED / "papers" / TEXTS[name]).read_text(encoding="utf-8")
+    printed = {}
+    for number, body in re.findall(r"Table (\d): (.*?)(?=Table \d: |\Z)", text, re.DOTALL):
+        body = body.replace("w/o GB w/o MSA\t92.3 92.9\t91.9 92.8", "w/o GB\t92.3\t91.9\nw/o MSA\t92.9\t92.8")
+        for label, figures in re.findall(r"(?<=[\t\n])([A-Za-z$][^\t\n]*+)((?:\t\d+\.\d+)+)(?=[\t\n])", body):
+            printed[number, plain(label)] = list(map(float, figures.split()))
+    ours = {}
+    for exhibit in paper.exhibits.values():
+        for cell, value in paper.published(exhibit).items():
+            ours.setdefault((exhibit.name[6], plain(cell.row)), []).append(value)
+    if name == "mae":
+        assert f"with {ours.pop(('1', 'Total'))[0]}*M* parameters in total" in text
+        assert f"total parameters of {ours.pop(('1', plain('Baselines' + chr(39) + ' backbone')))[0]}*M*" in text
+    assert ours == printed
+
+
+def test_columns_are_in_the_papers_order():
+    published = values("published", "mae", "--table", "2,3")
+    assert published["Masked ensemble", "AutoAttack 4/255"] == "49.8"
+    assert published["Masked ensemble", "PF-A3 8/255"] == "44.7"
+    assert published["Masked ensemble", "tiny-imagenet A3"] == "21.4"
+    assert values("published", "acn", "--table", "3")["C-ACN 0.075", "PGD 0.01"] == "39.65"
+
+
+def test_an_empty_store_measures_nothing_and_gives_each_command():
+    measured = [line for line in lines("all") if line["source"] != "published"]
+    assert {line["value"] for line in measured} == {"not run"}
+    for command in {line["command"] for line in measured}:
+        _, _, paper, flag, number, *rest = command.split()
+        asked = (number, ()) if flag == "--table" else ((), number)
+        assert chosen_exhibits(load_papers(paper), *asked) and rest == ["--profile", "small"]
+
+
+def test_protocol_and_worst_case_are_kept_apart(store):
+    robust = {"a3": first_right(60), "pf_a3": ~first_right(10), "cascade": first_right(55)}
+    fill(store, "mae", "Table 4b", lambda job: robust[job.attack])
+    protocol = values("paper's protocol", "mae", "--table", "4b")
+    assert [protocol["w/ AE", column] for column in ("Standard", "A3", "PF-A3")] == ["100.00", "60.00", "90.00"]
+    assert values("worst case", "mae", "--table", "4b")["w/ AE", "Worst case"] == "45.00"
+    assert "60.0 [49.7, 69.7]" in cli("tables", "mae", "--table", "4b").stdout
+    model = ["mae_ens", (), "cifar10", "small", None]
+    stored_run(store, "mae_ens", "square", 8 / 255, first_right(30), model=model)
+    stored_run(store, "mae_ens", "square", 16 / 255, first_right(0), model=model)
+    worst = values("worst case", "mae", "--table", "4b")
+    assert (worst["w/ AE", "Worst case"], worst["w/o AE", "Worst case"]) == ("20.00", "45.00")
+
+
+def test_there_is_no_worst_case_without_cascade(store):
+    fill(store, "acn", "Table 3", lambda job: first_right(50) if job.attack == "pgd" else None)
+    assert set(values("paper's protocol", "acn", "--table", "3").values()) == {"50.00"}
+    assert set(values("worst case", "acn", "--table", "3").values()) == {"not run"}
+
+
+def test_a_cell_takes_no_run_of_another_scale_or_origin(store):
+    fill(store, "acn", "Table 3", lambda job: first_right(50))
+    fill(store, "acn", "Table 3", lambda job: first_right(70), settings={"epochs": 1})
+    stored_run(store, "acn", "pgd", 0.031, first_right(900, 1000))
+
+    def shown(*flags):
+        return set(values("paper's protocol", "acn", *flags).values()) - {"not run"}
+
+    assert shown("--table", "3") == {"50.00"}
+    assert shown("--table", "3", "--set", "epochs=1") == {"70.00"}
+    assert "VARIANT with epochs=1" in cli("tables", "acn", "--set", "epochs=1").stdout
+    assert shown("--table", "4") == shown("--n", 1000) == shown("--profile", "paper", "--n", 100) == set()
+
+
+def test_quick_is_never_called_the_papers_data():
+    measured = [line for line in lines("all", "--profile", "quick") if line["source"] != "published"]
+    assert {line["dataset"] for line in measured} == {"fashion-mini"}
+    assert not any(re.search(r"cifar|imagenet|mnist|\bC-", line["row"] + line["column"]) for line in measured)
+
+
+@pytest.mark.parametrize(
+    ("adaptive", "cascade", "expected"),
+    [(80, 80, ["holds", "holds"]), (80, 20, ["holds", "fails"]), (52, 52, ["undecided"] * 2), (20, 20, ["fails"] * 2)],
+)
+def test_verdicts_under_both_protocols(store, adaptive, cascade, expected):
+    def robust(job):
+        return first_right(50 if job.settings else cascade if job.attack == "cascade" else adaptive)
+
+    fill(store, "mae", "Table 4b", robust, clean=lambda job: first_right(80 if job.settings else 95))
+    assert [line["value"] for line in lines("mae") if line["row"].startswith("The adaptive")] == expected
+
+
+@pytest.mark.parametrize(("seeds", "expected"), [((80, 81, 79), "holds"), ((95, 90, 55), "undecided")])
+def test_training_noise_can_undo_a_verdict(store, seeds, expected):
+    def robust(job):
+        return first_right(seeds[dict(job.settings)["train_seed"]] if job.defense == "acn" else 50)
+
+    fill(store, "acn", "Table seeds", robust)
+    found = [line for line in lines("acn") if "small radius" in line["row"] and "3 training seeds" in line["column"]]
+    assert [line["value"] for line in found] == [expected] * 2
+
+
+def test_with_many_images_the_seed_interval_is_students():
+    shares = [0.6, 0.65, 0.72]
+    pairs = [[Value(s, per_image=first_right(s * 1e5, 100_000) * 1.0) for s in (share, 0.5)] for share in shares]
+    assert difference(pairs)[1] == pytest.approx(tuple(stats.ttest_1samp(np.array(shares) - 0.5, 0).confidence_interval()), abs=1e-3)
+
+
+def test_detection_scores_average_to_the_balanced_accuracy():
+    random = np.random.default_rng(0)
+    clean = Readings(random.random((200, 1)) < 0.1, random.normal(-1, 1, (200, 1)))
+    attacked = Readings(random.random((200, 1)) < 0.4, random.normal(0.5, 1, (200, 1)))
+    record = detection_fields(clean, attacked) | {"warnings": [], "provenance": {"data_sha256": ""}}
+    record["outcomes"] = {"clean": clean.to_json(), "attacked": attacked.to_json()}
+    assert _detection(record, "balanced_accuracy").per_image.mean() == pytest.approx(record["balanced_accuracy"])
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex and booktabs")
+def test_latex_compiles_and_fits_the_page(store, tmp_path):
+    settings = {"arch": r"\input{x}%_#&"}
+    for exhibit in ("Table 2", "Table 3"):
+        fill(store, "mae", exhibit, lambda job: first_right(60 - len(job.defense)), settings=settings)
+    body = cli("tables", "all", "--format", "latex", "--n", 100, "--set", f"arch={settings['arch']}").stdout
+    page = r"\documentclass{article}\usepackage{booktabs}\textwidth=16cm\begin{document}" + body + r"\end{document}"
+    (tmp_path / "tables.tex").write_text(page)
+    done = subprocess.run(["pdflatex", "-interaction=nonstopmode", "tables"], capture_output=True, text=True)
+    assert done.returncode == 0 and r"\toprule" in body, done.stdout[-2000:]
+    assert max(map(float, re.findall(r"([\d.]+)pt too wide", done.stdout)), default=0) < 40
+
+
+def test_tables_and_figures_need_no_torch(store, tmp_path):
+    fill(store, "mae", "Figure 6", lambda job: first_right(40))
+    fill(store, "mae", "Figure 4", lambda job: first_right(40) if job.dataset == "cifar10" else None)
+    code = "import sys, rvbench.cli; rvbench.tables('all', results='results', output='out'); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    tables = {f"{paper}.{suffix}" for paper in TEXTS for suffix in ("md", "tex", "csv")}
+    assert {file.name for file in (tmp_path / "out").iterdir()} == tables | {"mae-figure-4.png", "mae-figure-6.png"}
+
+
+def test_mistakes_name_their_cure():
+    assert "Known: acn, all, mae" in refusal("tables", "mea")
+    assert "4a" in refusal("tables", "mae", "--table", "9")
+    assert "quick" in refusal("tables", "mae", "--profile", "tiny")
+    assert "at least 1" in refusal("tables", "mae", "--n", "0")

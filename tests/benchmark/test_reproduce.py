@@ -1,0 +1,105 @@
+import csv
+import io
+from dataclasses import replace
+
+import pytest
+import torch
+
+from helpers import cli, cli_json, refusal
+from rvbench.catalogue import recipe_for
+from rvbench.data import open_dataset
+from rvbench.defenses import defenses, zoo
+from rvbench.defenses.mae.guide import Guide
+from rvbench.defenses.networks.layers import Task
+from rvbench.defenses.networks.vit import Patches
+from rvbench.papers.experiment import load_papers
+from rvbench.papers.last_stage import LastStageRecipe, sharing_stages
+from rvbench.papers.observations import guided_grad_cam, joined
+from rvbench.papers.workbench import Workbench
+from rvbench.records.store import Store
+
+
+@pytest.mark.parametrize("profile", ["quick", "small", "paper"])
+def test_every_job_names_real_methods_and_settings(profile):
+    for paper in load_papers("all"):
+        bench = Workbench(paper, paper.scale(profile), {})
+        jobs = {replace(job, eps=0, dataset="") for each in paper.exhibits.values() for job in each.jobs(bench.scale)}
+        bench.check(jobs)
+        assert not (paper.random_images and any(job.detector for job in jobs))  # `detect` takes the first n
+
+
+@pytest.mark.parametrize("profile", ["quick", "small", "paper"])
+def test_acn_rows_have_the_lambda_of_their_label(profile):
+    (paper,) = load_papers("acn")
+    for name in ("Table 2", "Table 3", "Table 4", "Table 6", "Table autoattack"):
+        for cell in paper.exhibits[name].cells(paper.scale(profile)):
+            if "ACN" in cell.row:
+                family = "fashion" if "fashion" in cell.measure.dataset else ""
+                assert defenses[cell.measure.defense].create(profile, family).diversity_weight == float(cell.row.split()[1])
+
+
+def test_a_table_is_planned_run_under_its_protocol_and_resumed(tmp_path):
+    flags = "acn", "--table", "4", "--profile", "quick", "--n", 4
+    plan = cli_json("reproduce", *flags, "--dry-run")
+    assert [(record["job"], record["jobs_done"]) for record in plan] == [("evaluate", 0)] * 12
+    assert not (tmp_path / "results").exists()
+
+    printed = cli("reproduce", *flags, "--format", "csv")
+    assert printed.exit_code == 0 and "not run" not in printed.stdout
+    runs = [run for run in Store(tmp_path / "results").all("runs") if run["attack"] == "pgd"]
+    shown = {(line["row"], line["column"]): line["value"] for line in csv.DictReader(io.StringIO(printed.stdout))}
+    assert len(runs) == 6
+    for run in runs:
+        origin, row = run["provenance"], {"acn": "ACN 0.02", "vanilla": "Vanilla"}[run["defense"]]
+        assert (origin["attack_settings"]["steps"], origin["attack_settings"]["step_size"]) == (20, 1 / 3)
+        assert origin["includes_eps"] is None
+        assert origin["data_sha256"] != open_dataset("fashion-mini").test.first(4).digest
+        assert float(shown[row, f"PGD {run['eps']}"]) == 100 * run["robust_accuracy"]
+    assert (tmp_path / "results/reports/quick-n4/acn.md").read_text() == cli("tables", "acn").stdout
+
+    stored = {file: file.stat().st_mtime_ns for file in (tmp_path / "results").rglob("*.json")}
+    assert cli("reproduce", *flags, "--format", "csv").stdout == printed.stdout
+    assert stored == {file: file.stat().st_mtime_ns for file in (tmp_path / "results").rglob("*.json")}
+
+
+def test_a_missing_model_fails_its_own_figure_only(tmp_path):
+    result = cli("reproduce", "mae", "--table", "1", "--figure", "1,5", "--profile", "quick", "--no-train")
+    assert result.exit_code == 2 and "Figure 5" in result.stderr and "no weights of mae_ens" in result.stderr
+    assert "Detector" in result.stdout and "not run" not in result.stdout
+    assert [file.name for file in (tmp_path / "results").rglob("*.png")] == ["mae-figure-1.png"]
+
+
+def test_mistakes_are_refused_before_any_work():
+    quick = "reproduce", "acn", "--profile", "quick"
+    assert "itself sets steps of pgd" in refusal(*quick, "--set", "pgd.steps=1")
+    assert "epochs" in refusal(*quick, "--set", "epocs=1")
+    assert "4a" in refusal(*quick, "--figure", "9")
+    assert "not both" in refusal(*quick, "--workers", 2, "--ray-address", "local")
+
+
+def test_starting_from_the_earlier_stages_gives_the_same_weights():
+    data, cpu = open_dataset("fashion-mini"), torch.device("cpu")
+    tiny = {f"{stage}_epochs": 1 for stage in ("guide", "detector", "pretrain", "finetune")}
+    tiny |= {"train_size": 32, "batch_size": 16, "validation_size": 8, "mask_ratio": 0.7, "fusion": "average"}
+    recipe = replace(recipe_for("mae_ens", data, "quick", tiny), test_accuracy=lambda model: {})
+    short = sharing_stages(recipe, defenses["mae_ens"].create("quick", "fashion"))
+    assert isinstance(short, LastStageRecipe) and short.key == recipe.key != short.base.key
+    reused, scratch = zoo.obtain(short, cpu), zoo.obtain(recipe, cpu, retrain=True)
+    torch.testing.assert_close(reused.model.state_dict(), scratch.model.state_dict(), rtol=0, atol=0)
+    assert reused.description["history"] == scratch.description["history"]
+
+
+def test_guided_grad_cam_agrees_with_autograd():
+    guide, x = Guide(Task(1, 16, 16, 10), 4), torch.rand(3, 1, 16, 16)
+    maps = guide.activations(x)[-1]
+    (gradient,) = torch.autograd.grad(guide.head(maps.flatten(1)).amax(1).sum(), maps)
+    coarse = torch.einsum("bc,bchw->bhw", gradient.mean((2, 3)), maps).relu()[:, None]
+    expected = torch.nn.functional.interpolate(coarse, 16, mode="bilinear") * guide.guided_backpropagation(x)
+    assert expected.any()
+    torch.testing.assert_close(guided_grad_cam(guide, x), expected, atol=1e-12, rtol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(1, 28, 28), (3, 10, 13)])
+def test_patches_join_into_their_image(shape):
+    patches, x = Patches(Task(*shape, 10), 4), torch.rand(2, *shape)
+    assert torch.equal(joined(patches, patches(x), x), x)

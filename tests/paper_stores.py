@@ -1,0 +1,45 @@
+"""Stores of made-up results, for reports whose right answers are then known."""
+
+import numpy as np
+
+from rvbench.core.keys import digest
+from rvbench.papers.experiment import load_papers
+from rvbench.papers.results import fingerprint, write_entry
+from rvbench.records.outcomes import Outcomes
+from rvbench.records.statistics import accuracy_interval
+from rvbench.records.summaries import accuracy_fields
+
+
+def first_right(count, n=100):
+    return np.arange(n) < count
+
+
+def outcomes(right):
+    return Outcomes(right.astype(np.uint8), right.astype(np.uint8))
+
+
+def stored_run(store, name, attack, eps, robust, clean=None, *, model=None, own=False, **fields):
+    n, model = len(robust), digest(model or name)
+    clean = first_right(n, n) if clean is None else clean
+    run = {"defense": name, "defense_changes": {}, "dataset": "cifar10", "profile": "small", "n": n, "seed": 0}
+    run |= {"attack": attack, "attack_changes": {}, "source": None, "norm": "linf", "eps": eps}
+    run |= {"clean_accuracy": clean.mean(), "clean_ci95": list(accuracy_interval(clean.mean(), n))}
+    run |= {"forward_passes": 0, "backward_passes": 0, "seconds": 0, "warnings": [], "notes": []}
+    run |= accuracy_fields(outcomes(robust)) | fields
+    run["outcomes"] = {"clean": outcomes(clean).to_json(), "robust": outcomes(robust).to_json()}
+    run["provenance"] = {"model_key": model, "weights_sha256": model, "data_sha256": digest(run["dataset"], n)}
+    run["provenance"] |= {"defense_settings": None if own else {}, "includes_eps": None}
+    store.write("runs", digest(run), run)
+    return run
+
+
+def fill(store, name, exhibit, robust, clean=lambda job: None, profile="small", settings=None):
+    """Each job gets the outcomes `robust(job)` on 100 images, unless that is None."""
+    (paper,) = load_papers(name)
+    scale, exhibit = paper.scale(profile, 100, settings), paper.exhibits[exhibit]
+    for job in exhibit.jobs(scale):
+        if job.kind == "robust" and (right := robust(job)) is not None:
+            model = [job.defense, job.settings, job.dataset, profile, settings]
+            names = {"model": model, "dataset": job.dataset, "profile": profile, "defense_changes": dict(job.settings)}
+            run = stored_run(store, job.defense, job.attack, job.eps, right, clean(job), **names)
+            write_entry(store, paper, scale, job, paper.command(exhibit, scale), {"record": fingerprint(run)})
