@@ -20,7 +20,7 @@ from rvbench.core.target import Ledger, Target
 Result = TypeVar("Result")
 
 # Multiply-adds an image in convolutions. Below this, casts cost more than bfloat16 saves.
-_BFLOAT16_PAYS_FROM = 5_000_000
+_BFLOAT16_PAYS_FROM = 20_000_000
 
 
 def fast_copy(target: Target, x: Tensor) -> Target:

@@ -38,7 +38,8 @@ class WindowSearch(Attack):
         def look(points: Tensor, draws: int) -> Sight:
             with seeded(seed):
                 _, logits, alarm = plain.look(points, self.draws)
-            return Sight(*[logits.mean(0, keepdim=True)] * 2, None if alarm is None else alarm.mean(0, keepdim=True))
+            mean = logits.mean(0, keepdim=True)
+            return Sight(mean, mean, None if alarm is None else alarm.mean(0, keepdim=True))
 
         return View(look)
 

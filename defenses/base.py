@@ -62,7 +62,7 @@ class Defense(Method):
 
 
 class LossDefense(Defense):
-    """A defense that is a single stage of training. Subclasses supply `loss`, and `build` for other than one network."""
+    """A single stage of training. Subclasses supply `loss`, and `build` for other than one network."""
 
     arch: str = "resnet18"
     epochs: int = 200

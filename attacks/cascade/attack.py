@@ -20,4 +20,4 @@ class Cascade(Attack):
         return (attack_randomized if target.randomized else attack_deterministic)(target, x, y, threat)
 
     def expected_passes(self, target: Target) -> int:
-        return 600 if target.randomized else 100
+        return 450 if target.randomized else 100

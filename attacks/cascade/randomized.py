@@ -76,26 +76,26 @@ def attack_randomized(target: Target, x: Tensor, y: Tensor, threat: Threat) -> T
         tally.offer(images, wanted, tally.climb(view, images, wanted, start, sizes, draws), ratings)
 
     images = tally.rated(-torch.inf, _SETTLED)
-    improve(images, tally.wanted[images], x, cosine_steps(16, 1.0, 0.1), 2, 12)
+    improve(images, tally.wanted[images], x, cosine_steps(12, 1.0, 0.1), 2, 8)
     images = tally.rated(-torch.inf, _SETTLED)
     for wanted in _promising_targets(tally, view, images).T:
-        improve(images, wanted, threat.random_point(x[images]), cosine_steps(10, 1.0, 0.1), 2, 12)
+        improve(images, wanted, threat.random_point(x[images]), cosine_steps(6, 1.0, 0.1), 2, 8)
     images = tally.rated(_HOPELESS, _SETTLED)
-    improve(images, tally.wanted[images], tally.point[images], cosine_steps(24, 1.0, 0.05), 5, 24)
+    improve(images, tally.wanted[images], tally.point[images], cosine_steps(14, 1.0, 0.05), 6, 16)
     images = tally.rated(-_SETTLED, _SETTLED)
-    improve(images, torch.full_like(images, ANY_CLASS), tally.point[images], cosine_steps(20, 0.4, 0.02), 12, 32)
+    improve(images, torch.full_like(images, ANY_CLASS), tally.point[images], cosine_steps(14, 0.5, 0.03), 16, 24)
     return tally.point
 
 
 def _promising_targets(tally: Tally, view: View, images: Tensor) -> Tensor:
-    """For each image, the two classes whose lead gets highest in two steps."""
+    """For each image, the two classes whose lead gets highest in one step."""
     y = tally.y[images]
     targets = rivals(tally.mean_logits[images], y, 9)
     if targets.shape[1] <= 2:
         return targets
     reached = torch.zeros_like(targets, dtype=torch.float32)
     for column, wanted in enumerate(targets.T):
-        points = tally.climb(view, images, wanted, tally.x[images], [1.0, 0.5], 2)
+        points = tally.climb(view, images, wanted, tally.x[images], [1.0], 2)
         with torch.no_grad():
             for part in tally.target.batches(len(images), 4):
                 reached[part, column] = lead(view.look(points[part], 4).scores, y[part], wanted[part]).mean(0).float()

@@ -82,10 +82,8 @@ def plain_view(target: Target, *, surrogate: bool = False) -> View:
         logits, alarm = map(torch.stack, zip(*passes, strict=True))
         return Sight(logits, logits, alarm)
 
-    stands_in = surrogate and getattr(type(target.model), "guarded_surrogate", None) not in (
-        None,
-        Guarded.guarded_surrogate,
-    )
+    route = getattr(type(target.model), "guarded_surrogate", Guarded.guarded_surrogate)
+    stands_in = surrogate and route is not Guarded.guarded_surrogate
     return View(look, error=torch.inf if stands_in else 0.0)
 
 
@@ -153,7 +151,9 @@ def candidate_views(target: Target, x: Tensor, y: Tensor) -> list[View]:
             restored = _raw_gradient(views[-1], points, y[:8])
             if restored is None or (gradient is not None and torch.allclose(restored, gradient, rtol=1e-3, atol=0)):
                 views.pop()
-        if repair.heads and not _is_affine_in(scores, repair.heads[-1].detach().float()):
+        # Behind a detector, inner logits belong to its probes or noisy passes rather than to the decision.
+        heads = [] if isinstance(model, Guarded) else repair.heads
+        if heads and not _is_affine_in(scores, heads[-1].detach().float()):
             views.append(repaired(INNER_LOGITS, heads=True))
         break
     return views

@@ -30,7 +30,8 @@ def audit(
     **options: Any,
 ) -> list[Record]:
     """Whether a figure can be believed. Records are as for `run`, and each `worst_case` has all findings."""
-    setup, threats, names, specs = Setup(**options), threats_of(eps, norm), name_list(defense), as_list(model)
+    setup, threats, names = Setup(**options), threats_of(eps, norm), name_list(defense)
+    specs: list[str] = as_list(model)
     if not names and not specs:
         raise UserError("Nothing to audit. Give --defense NAME (see `rvbench list defenses`) or --model FILE.py:NAME.")
     settings, _ = configure(names, [], setup.profile, setup.settings)

@@ -42,7 +42,7 @@ def _by_board(name: str, rows: list[Record]) -> dict[tuple, Record]:
 def _difference(first: Record, second: Record) -> Record:
     # An attack that only one of them faced would count against that one.
     shared = [attack for attack in first["attacks"] if attack in second["attacks"]]
-    record = {"first": defense_label(first), "second": defense_label(second), "attacks": shared}
+    record: Record = {"first": defense_label(first), "second": defense_label(second), "attacks": shared}
     record |= {name: first[name] for name in ("dataset", "n", "norm", "eps")}
     if not shared:
         return record

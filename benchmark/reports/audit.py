@@ -18,9 +18,8 @@ def audit_reports(records: Sequence[Record]) -> Iterator[str]:
         pgd = next(run for run in runs if run["attack"] == "pgd")
         count = len(record["warnings"])
         verdict = f"{count} finding(s), above." if count else "No findings. That does not prove robustness."
-        ending = (
-            f"{defense_label(record)}, {threat_label(record)} ({scale(record)}): plain PGD "
-            f"{percent(pgd['robust_accuracy'], pgd['ci95'])}, worst case {percent(record['robust_accuracy'], record['ci95'])}"
-        )
+        plain, worst = (percent(run["robust_accuracy"], run["ci95"]) for run in (pgd, record))
+        subject = f"{defense_label(record)}, {threat_label(record)} ({scale(record)})"
+        ending = f"{subject}: plain PGD {plain}, worst case {worst}"
         yield f"{run_table(runs).render()}\n{remarks(runs)}\n{verdict}\n{markdown_text(ending)}"
         runs = []

@@ -30,7 +30,8 @@ class Guide(nn.Module):
     def guided_backpropagation(self, x: Tensor) -> Tensor:
         """The predicted logit's gradient, with negative signal stopped at each ReLU (Springenberg et al., 2015).
 
-        The map of a ReLU network is piecewise constant in x, so having no gradient is exact and hides nothing.
+        The map of a ReLU network is piecewise constant in x: its true gradient is 0, and only score-based attacks
+        see its jumps.
         The backward pass is written out, which lets it run under `inference_mode` and inside an attack's own graph.
         """
         outputs = self.activations(x)
