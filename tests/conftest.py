@@ -1,11 +1,15 @@
 import os
 
+# The suite runs one process on each core. Numerical libraries read this when they are first imported.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 import pytest
 import torch
 
-# The suite runs one process on each core.
-os.environ["OMP_NUM_THREADS"] = "1"
+from rvbench.core.devices import keep_freed_memory
+
 torch.set_num_threads(1)
+keep_freed_memory()
 
 
 @pytest.fixture(autouse=True)

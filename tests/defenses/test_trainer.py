@@ -1,0 +1,116 @@
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from helpers import cli_json, refusal
+from rvbench.defenses import defenses, zoo
+from rvbench.defenses.networks.layers import Task
+from rvbench.defenses.standard import Standard
+from rvbench.defenses.training.data import Split, augment, hold_out
+from rvbench.defenses.training.optimizers import Descent
+from rvbench.defenses.training.trainer import Trainer, TrainingDiverged
+
+TINY = ("--set", "epochs=1", "--set", "train_size=64", "--set", "validation_size=10")
+
+
+def trainer_of(defense, folder):
+    generator = torch.Generator().manual_seed(0)
+    images = Split(torch.rand(40, 1, 8, 8, generator=generator), torch.arange(40) % 4)
+    return Trainer(defense, Task(1, 8, 8, 4), images, folder, torch.device("cpu"))
+
+
+def test_augmentation_is_a_shift_or_mirror_of_each_image():
+    x = torch.rand(200, 2, 5, 6)
+    padded, seen = torch.nn.functional.pad(torch.stack([x, x.flip(3)], 1), (1, 1, 1, 1)), set()
+    for options, image in zip(padded, augment(x, 1, True), strict=True):
+        moves = [(f, t, s) for f in range(2) for t in range(3) for s in range(3)]
+        (move,) = [(f, t, s) for f, t, s in moves if torch.equal(options[f, :, t : t + 5, s : s + 6], image)]
+        seen.add(move)
+    assert len(seen) == 18
+
+
+def test_validation_images_are_never_trained_on():
+    training, validation = hold_out(Split(torch.zeros(100, 1, 1, 1), torch.arange(100)), 10)
+    assert (len(validation), sorted([*training.y.tolist(), *validation.y.tolist()])) == (10, list(range(100)))
+
+
+def test_schedules():
+    def rates(**options):
+        return [Descent(optimizer="sgd", lr=1.0, **options).rate(progress) for progress in (0.1, 0.6, 0.8)]
+
+    assert rates(schedule="steps") == pytest.approx([1, 0.1, 0.01])
+    assert rates(schedule="cosine", warmup=0.2) == pytest.approx([0.5, 0.5, 0.14645], abs=1e-5)
+    assert rates(schedule="linear", warmup=0.5) == pytest.approx([0.2, 0.8, 0.4])
+
+
+def test_the_best_validated_epoch_is_kept(tmp_path):
+    biases = []
+
+    class Scripted(Standard):
+        def validate(self, model, x, y):
+            biases.append(model.head.bias.clone())
+            return torch.tensor([[0.1, 0.9, 0.5][len(biases) - 1]])
+
+    model = trainer_of(Scripted.create("quick", epochs=3, keep_best=True), tmp_path).train()
+    assert [torch.equal(model.head.bias, bias) for bias in biases] == [False, True, False]
+
+
+@pytest.mark.parametrize("steps_before_the_interruption", [3, 5, 10, 15])
+def test_resuming_in_any_stage_gives_the_same_weights(steps_before_the_interruption, tmp_path):
+    epochs = {f"{stage}_epochs": 2 for stage in ("guide", "detector", "pretrain", "finetune")}
+    defense = defenses["mae_ens"].create("quick", batch_size=16, **epochs)
+    interrupted, steps = trainer_of(defense, tmp_path / "twice"), iter(range(steps_before_the_interruption))
+    take_step = interrupted.step
+
+    def step_until_interrupted(*arguments):
+        if next(steps, None) is None:
+            raise KeyboardInterrupt
+        return take_step(*arguments)
+
+    interrupted.step = step_until_interrupted
+    with pytest.raises(KeyboardInterrupt):
+        interrupted.train()
+    assert interrupted.checkpoint.exists()
+    resumed, whole = (trainer_of(defense, tmp_path / folder).train().state_dict() for folder in ("twice", "once"))
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+def test_a_non_finite_loss_stops_training_and_keeps_the_last_good_checkpoint(tmp_path):
+    class Exploding(Standard):
+        def loss(self, model, batch):
+            return super().loss(model, batch) * (torch.nan if batch.epoch == 2 else 1)
+
+    trainer = trainer_of(Exploding.create("quick", epochs=4), tmp_path)
+    with pytest.raises(TrainingDiverged, match=r"non-finite in epoch 3.*last good checkpoint"):
+        trainer.train()
+    saved = torch.load(trainer.checkpoint)
+    assert saved["position"]["epoch"] == 2
+    assert all(tensor.isfinite().all() for tensor in saved["model"].values())
+
+
+def test_missing_weights_are_trained_once_and_never_silently():
+    run = ("run", "--defense", "standard", "--attack", "fgsm", "--n", 16, *TINY)
+    assert "--no-train" in refusal(*run, "--no-train")
+    (first,), (second,) = (cli_json("train", "--defense", "standard", *TINY) for _ in range(2))
+    assert (first["cached"], second["cached"]) == (False, True)
+    (record,) = cli_json(*run, "--no-train")
+    assert record["defense_changes"] == {"epochs": 1, "train_size": 64, "validation_size": 10}
+
+
+def test_bad_weight_files_are_named_as_such(tmp_path):
+    (shipped,) = zoo.SHIPPED.glob("standard-*")
+    whole = shipped.read_bytes()
+    flipped = bytearray(whole)
+    flipped[-100] ^= 1
+    save_file({"weight": torch.zeros(2)}, tmp_path / "foreign")
+    np.save(tmp_path / "array.npy", np.zeros(9))
+    cases = {"cut": (whole[:-9], "truncated"), "stub": (whole[:40], "truncated"), "flipped": (flipped, "checksum")}
+    for name, (content, _) in cases.items():
+        (tmp_path / name).write_bytes(content)
+    for name, cause in (
+        {name: cause for name, (_, cause) in cases.items()} | {"foreign": "foreign", "array.npy": "foreign"}
+    ).items():
+        message = refusal("run", "--defense", "standard", "--weights", tmp_path / name)
+        assert name in message and cause in message.replace(str(tmp_path / name), "")
+    assert "holds the defense standard" in refusal("run", "--defense", "acn", "--weights", shipped)
