@@ -98,7 +98,7 @@ def history(figure: Figure, results: Results, cells: Sequence[Cell], observed: O
     axes = _panels(figure, 1, 1, 7, 3.6)[0, 0]
     for cell, record in observed:
         axes.plot(record["epochs"], 100 * np.array(record["accuracy"]), marker="o", ms=3, label=cell.row)
-    axes.set(xlabel="epoch", ylabel="validation accuracy under FGSM (%)", ylim=(0, None))
+    axes.set(xlabel="epoch", ylabel="validation accuracy under FGSM (%)")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.grid(alpha=0.3)
     axes.legend(fontsize=8)

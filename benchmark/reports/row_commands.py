@@ -10,6 +10,8 @@ from rvbench.records.store import Record
 # The registry would import torch.
 NAMED_DATASETS = ("cifar10", "cifar100", "fashion-mini", "fashion-mnist", "tiny-imagenet")
 
+AUDIT_ONLY = "pgd_long"  # an attack that `run` does not know
+
 
 class RowCommands:
     def __init__(self, archive: Archive) -> None:
@@ -33,7 +35,8 @@ class RowCommands:
         """All but the attack."""
         name, source, changes = run["defense"], run["source"], run["defense_changes"]
         is_own, is_guarded = run["provenance"]["defense_settings"] is None, source in self.detectors
-        words = ["detect" if is_guarded else "run", *(["--model", "MODEL"] if is_own else ["--defense", name])]
+        verb = "detect" if is_guarded else "audit" if run["attack"] == AUDIT_ONLY else "run"
+        words = [verb, *(["--model", "MODEL"] if is_own else ["--defense", name])]
         if source:
             words += ["--detector", source] if is_guarded else ["--source", "MODEL" if ":" in source else source]
         settings = {f"{run['attack']}.{key}": value for key, value in run["attack_changes"].items()}

@@ -50,7 +50,12 @@ def test_the_page_sorts_and_filters_in_a_browser_and_names_stay_text(tmp_path):
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
     flags += " --disable-component-update --disable-sync --dump-dom"
     flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    browser = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "probed.html").as_uri()]
+    browser = [
+        "chromium",
+        *flags.split(),
+        f"--user-data-dir={tmp_path / 'profile'}",
+        (tmp_path / "probed.html").as_uri(),
+    ]
     dom = subprocess.run(browser, capture_output=True, text=True, check=True, timeout=120).stdout
     assert json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1])) == {
         "ranked": ["trades", ODD_NAME, "fat"],
@@ -72,7 +77,9 @@ def test_commands_are_quoted_and_guess_no_paths(tmp_path):
     store, awkward = Store(tmp_path / "results"), "a b'; $(c)"
     stored_run(store, awkward, "cascade", 0.1, first_right(9), defense_changes={"arch": awkward})
     stored_run(store, "net:build", "cascade", 0.1, first_right(5), own=True, dataset="mine")
-    first, second, _ = commands(tmp_path)
+    stored_run(store, "fat", "pgd_long", 0.1, first_right(1), dataset="tiny-imagenet")
+    first, second, third, _ = commands(tmp_path)
+    assert third[:4] == ["rvbench", "audit", "--defense", "fat"] and "--attack" not in third
     assert first[2:8] == ["--defense", awkward, "--attack", "cascade", "--set", f"{awkward}.arch={awkward}"]
     assert second[2:4] == ["--model", "MODEL"] and "DATASET" in second
     assert list(NAMED_DATASETS) == datasets.names()

@@ -141,7 +141,9 @@ def test_training_noise_can_undo_a_verdict(store, seeds, expected):
 def test_with_many_images_the_seed_interval_is_students():
     shares = [0.6, 0.65, 0.72]
     pairs = [[Value(s, per_image=first_right(s * 1e5, 100_000) * 1.0) for s in (share, 0.5)] for share in shares]
-    assert difference(pairs)[1] == pytest.approx(tuple(stats.ttest_1samp(np.array(shares) - 0.5, 0).confidence_interval()), abs=1e-3)
+    assert difference(pairs)[1] == pytest.approx(
+        tuple(stats.ttest_1samp(np.array(shares) - 0.5, 0).confidence_interval()), abs=1e-3
+    )
 
 
 def test_detection_scores_average_to_the_balanced_accuracy():
@@ -169,7 +171,8 @@ def test_latex_compiles_and_fits_the_page(store, tmp_path):
 def test_tables_and_figures_need_no_torch(store, tmp_path):
     fill(store, "mae", "Figure 6", lambda job: first_right(40))
     fill(store, "mae", "Figure 4", lambda job: first_right(40) if job.dataset == "cifar10" else None)
-    code = "import sys, rvbench.cli; rvbench.tables('all', results='results', output='out'); assert 'torch' not in sys.modules"
+    code = "import sys, rvbench.cli; rvbench.tables('all', results='results', output='out')"
+    code += "; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
     tables = {f"{paper}.{suffix}" for paper in TEXTS for suffix in ("md", "tex", "csv")}
     assert {file.name for file in (tmp_path / "out").iterdir()} == tables | {"mae-figure-4.png", "mae-figure-6.png"}

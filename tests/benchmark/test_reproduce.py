@@ -35,7 +35,9 @@ def test_acn_rows_have_the_lambda_of_their_label(profile):
         for cell in paper.exhibits[name].cells(paper.scale(profile)):
             if "ACN" in cell.row:
                 family = "fashion" if "fashion" in cell.measure.dataset else ""
-                assert defenses[cell.measure.defense].create(profile, family).diversity_weight == float(cell.row.split()[1])
+                assert defenses[cell.measure.defense].create(profile, family).diversity_weight == float(
+                    cell.row.split()[1]
+                )
 
 
 def test_a_table_is_planned_run_under_its_protocol_and_resumed(tmp_path):
