@@ -149,7 +149,10 @@ def saliency(figure: Figure, results: Results, cells: Sequence[Cell], observed: 
         figure,
         {f"{side}:\n{titles[name]}": np.split(_pictures(record[name]), 2)[i] for i, side in sides for name in titles},
     )
-    return f"Maps of the guide, each scaled on its own. The examples are Eq. 3's, at Linf {format_eps(record['eps'])}."
+    return (
+        f"Maps of the guide, each scaled on its own. The examples are Eq. 3's, at Linf {format_eps(record['eps'])}. "
+        "A flat Grad-CAM map means that its ReLU left nothing."
+    )
 
 
 def reconstruction(figure: Figure, results: Results, cells: Sequence[Cell], observed: Observed) -> str:
