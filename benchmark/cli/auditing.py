@@ -5,7 +5,8 @@ from typing import Any
 import click
 
 import rvbench
-from rvbench.cli.options import evaluation_options, exit_after_failures, given, model_options, print_json, working
+from rvbench.cli.options import carry_out, evaluation_options, model_options
+from rvbench.records.store import Record
 
 
 @click.command()
@@ -14,18 +15,9 @@ from rvbench.cli.options import evaluation_options, exit_after_failures, given, 
 @evaluation_options
 def audit(as_json: bool, **options: Any) -> None:
     """Check whether a robustness figure can be believed, and say what to do if not."""
-    from rvbench.commands.run import PartlyFailed
     from rvbench.reports.audit import audit_reports
 
-    failed = None
-    try:
-        with working():
-            records = rvbench.audit(**given(options))
-    except PartlyFailed as error:
-        records, failed = error.records, error
-    if as_json and records:
-        print_json(records)
-    elif records:
+    def show(records: list[Record]) -> None:
         click.echo("\n\n".join(audit_reports(records)))
-    if failed:
-        exit_after_failures(failed)
+
+    carry_out(rvbench.audit, options, as_json, show)

@@ -6,15 +6,13 @@ import click
 
 import rvbench
 from rvbench.cli.options import (
+    carry_out,
     dry_run_option,
     evaluation_options,
-    exit_after_failures,
     format_option,
-    given,
-    print_json,
     worker_options,
-    working,
 )
+from rvbench.records.store import Record
 
 
 @click.command()
@@ -27,24 +25,14 @@ from rvbench.cli.options import (
 @evaluation_options
 def detect(as_json: bool, table_format: str, **options: Any) -> None:
     """Measure detectors against attacks that ignore them, and against an attacker who knows them."""
-    from rvbench.commands.run import PartlyFailed
     from rvbench.reports.detection import detection_table
-    from rvbench.reports.plans import plan_table
     from rvbench.reports.runs import remarks
 
-    failed = None
-    try:
-        with working():
-            records = rvbench.detect(**given(options))
-    except PartlyFailed as error:
-        records, failed = error.records, error
-    if as_json and records:
-        print_json(records)
-    elif records and options["dry_run"]:
-        click.echo(plan_table(records).render(table_format))
-    elif records:
+    def show(records: list[Record]) -> None:
         click.echo(detection_table(records).render(table_format))
-        by_detector = [record | {"defense": record["detector"], "defense_changes": {}} for record in records]
+        by_detector: list[Record] = [
+            record | {"defense": record["detector"], "defense_changes": {}} for record in records
+        ]
         click.echo(remarks(by_detector), err=table_format != "markdown", nl=False)
-    if failed:
-        exit_after_failures(failed)
+
+    carry_out(rvbench.detect, options, as_json, show, table_format)

@@ -7,17 +7,15 @@ import click
 
 import rvbench
 from rvbench.cli.options import (
+    carry_out,
     dry_run_option,
     evaluation_options,
-    exit_after_failures,
     format_option,
-    given,
     model_options,
-    print_json,
     worker_options,
-    working,
 )
 from rvbench.core.errors import UserError
+from rvbench.records.store import Record
 
 
 @click.command()
@@ -37,25 +35,13 @@ def run(as_json: bool, table_format: str, fail_under: float | None, **options: A
     """Measure robust accuracy, for each defense or model, attack and radius."""
     if fail_under is not None and not 0 <= fail_under <= 1:
         raise UserError(f"--fail-under is a fraction between 0 and 1: did you mean {abs(fail_under) / 100:g}?")
-    from rvbench.commands.run import PartlyFailed
-    from rvbench.reports.plans import plan_table
     from rvbench.reports.runs import remarks, run_table
 
-    failed = None
-    try:
-        with working():
-            records = rvbench.run(**given(options))
-    except PartlyFailed as error:
-        records, failed = error.records, error
-    if as_json and records:
-        print_json(records)
-    elif records and options["dry_run"]:
-        click.echo(plan_table(records).render(table_format))
-    elif records:
+    def show(records: list[Record]) -> None:
         click.echo(run_table(records).render(table_format))
         click.echo(remarks(records), err=table_format != "markdown", nl=False)
-    if failed:
-        exit_after_failures(failed)
+
+    records = carry_out(rvbench.run, options, as_json, show, table_format)
     if fail_under is None or options["dry_run"]:
         return
     if (lowest := min(record["robust_accuracy"] for record in records)) < fail_under:
@@ -71,19 +57,10 @@ def run(as_json: bool, table_format: str, fail_under: float | None, **options: A
 @evaluation_options
 def transfer(as_json: bool, **options: Any) -> None:
     """Measure how examples made on one member, or one of several models, fool the others."""
-    from rvbench.commands.run import PartlyFailed
     from rvbench.reports.runs import remarks, transfer_table
 
-    failed = None
-    try:
-        with working():
-            records = rvbench.transfer(**given(options))
-    except PartlyFailed as error:
-        records, failed = error.records, error
-    if as_json and records:
-        print_json(records)
-    elif records:
+    def show(records: list[Record]) -> None:
         click.echo("\n\n".join(transfer_table(record).render() for record in records))
         click.echo(remarks(records), nl=False)
-    if failed:
-        exit_after_failures(failed)
+
+    carry_out(rvbench.transfer, options, as_json, show)

@@ -4,20 +4,18 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
 import click
 
 from rvbench.cli.config import config_option
 from rvbench.core.errors import UserError
-
-if TYPE_CHECKING:
-    from rvbench.commands.run import PartlyFailed
+from rvbench.records.store import Record
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def _pairs(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+def key_values(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
     pairs = {}
     for text in texts:
         key, equals, value = text.partition("=")
@@ -72,7 +70,7 @@ setup_options = together(
     click.option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:1 or mps. [default: auto]"),
     click.option("--batch-size", type=int, help="Images a pass."),
     click.option(
-        "--set", "settings", multiple=True, callback=_pairs, metavar="[NAME.]KEY=VALUE", help="A method's setting."
+        "--set", "settings", multiple=True, callback=key_values, metavar="[NAME.]KEY=VALUE", help="A method's setting."
     ),
     results_option,
     config_option,
@@ -99,7 +97,7 @@ model_options = together(
         "--model", multiple=True, metavar="SPEC", help="FILE.py:NAME, module:NAME, timm:NAME, hf:NAME or FILE.pt2."
     ),
     click.option(
-        "--model-arg", "model_args", multiple=True, callback=_pairs, metavar="KEY=VALUE", help="For its builder."
+        "--model-arg", "model_args", multiple=True, callback=key_values, metavar="KEY=VALUE", help="For its builder."
     ),
     click.option("--weights", multiple=True, metavar="FILE", help="For --model, or a file from `rvbench train`."),
     click.option("--mean", callback=_numbers, metavar="R,G,B", help="Normalisation that the model does not do itself."),
@@ -124,12 +122,35 @@ def working() -> Iterator[None]:
         yield
 
 
-def exit_after_failures(failed: "PartlyFailed") -> NoReturn:
-    """Status 2 if the user can mend them all, otherwise 3."""
-    if all(isinstance(failure.error, UserError) for failure in failed.failures):
+def carry_out(
+    command: Callable[..., list[Record]],
+    options: dict[str, Any],
+    as_json: bool,
+    show: Callable[[list[Record]], None],
+    table_format: str = "markdown",
+) -> list[Record]:
+    """Call the library and print what finished. After failures, exit 2 if the user can mend them all, otherwise 3."""
+    from rvbench.commands.run import PartlyFailed
+    from rvbench.reports.plans import plan_table
+
+    failed = None
+    try:
+        with working():
+            records = command(**given(options))
+    except PartlyFailed as error:
+        records, failed = error.records, error
+    if as_json and records:
+        print_json(records)
+    elif records and options.get("dry_run"):
+        click.echo(plan_table(records).render(table_format))
+    elif records:
+        show(records)
+    if failed and all(isinstance(failure.error, UserError) for failure in failed.failures):
         raise failed
-    click.echo(f"Failed: {failed}", err=True)
-    sys.exit(3)
+    if failed:
+        click.echo(f"Failed: {failed}", err=True)
+        sys.exit(3)
+    return records
 
 
 def print_json(records: Any) -> None:

@@ -7,25 +7,29 @@ import click
 import rvbench
 from rvbench.cli.config import config_option
 from rvbench.cli.options import (
-    _pairs,
+    carry_out,
     dry_run_option,
-    exit_after_failures,
     format_option,
     given,
     json_option,
-    print_json,
+    key_values,
     results_option,
     together,
     worker_options,
-    working,
 )
+from rvbench.records.store import Record
 
 paper_options = together(
     click.argument("paper", metavar="mae|acn|all"),
     click.option("--table", multiple=True, metavar="NUMBERS", help="Only these tables, like 2,4a."),
     click.option("--n", type=int, help="Test images. [default: from the paper and the profile]"),
     click.option(
-        "--set", "settings", multiple=True, callback=_pairs, metavar="[NAME.]KEY=VALUE", help="Makes it all a variant."
+        "--set",
+        "settings",
+        multiple=True,
+        callback=key_values,
+        metavar="[NAME.]KEY=VALUE",
+        help="Makes it all a variant.",
     ),
     format_option,
 )
@@ -46,28 +50,16 @@ paper_options = together(
 @json_option
 def reproduce(as_json: bool, table_format: str, **options: Any) -> None:
     """Train and evaluate what a paper's tables and figures need, and write them."""
-    from rvbench.commands.run import PartlyFailed
-    from rvbench.reports.plans import plan_table
 
-    failed = None
-    try:
-        with working():
-            records = rvbench.reproduce(**given(options))
-    except PartlyFailed as error:
-        records, failed = error.records, error
-    if as_json and records:
-        print_json(records)
-    elif records and options["dry_run"]:
-        click.echo(plan_table(records).render(table_format))
-    elif records:
+    def show(records: list[Record]) -> None:
         if options["table"] or not options["figure"]:
             asked = {name: options[name] for name in ("paper", "table", "n", "settings", "results")}
             scale = {"profile": records[0]["profile"], "n": records[0]["n"] if len(records) == 1 else options["n"]}
             click.echo(rvbench.tables(**asked | scale, table_format=table_format))
         for folder in dict.fromkeys(record["report"] for record in records):
             click.echo(f"The tables and figures are in {folder}.", err=True)
-    if failed:
-        exit_after_failures(failed)
+
+    carry_out(rvbench.reproduce, options, as_json, show, table_format)
 
 
 @click.command()
