@@ -40,7 +40,7 @@ def _row(runs: list[Record]) -> Record:
         "model": runs[0]["provenance"]["model_key"][:8],
         "images": runs[0]["provenance"]["data_sha256"][:8],
         "attacks": by_attack,
-        "strong": any(run["attack"] in STRONG_ATTACKS and not run["source"] for run in runs),
+        "strong": any(attack_label(run) in STRONG_ATTACKS for run in runs),
         "cached": True,
         "runs": runs,
     }

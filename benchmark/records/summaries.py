@@ -11,6 +11,7 @@ from rvbench.records.store import Record
 WORST_CASE = "worst_case"
 
 _INTERNAL = ("outcomes", "provenance", "runs")
+_OF_ONE_ATTACK = ("detector_ignored", "single_draws")  # weaknesses that another attack in the worst case makes up for
 
 
 def robust_outcomes(run: Record) -> Outcomes:
@@ -30,8 +31,9 @@ def worst_case_run(runs: Sequence[Record]) -> Record:
     """The per-sample worst case of runs that share a model, images and a threat."""
     outcomes = worst_case(map(robust_outcomes, runs))
     warnings = {warning["code"]: warning for run in runs for warning in run["warnings"]}
-    if not all(any(warning["code"] == "detector_ignored" for warning in run["warnings"]) for run in runs):
-        warnings.pop("detector_ignored", None)
+    for code in _OF_ONE_ATTACK:
+        if not all(any(warning["code"] == code for warning in run["warnings"]) for run in runs):
+            warnings.pop(code, None)
     warnings |= {sign.code: asdict(sign) for sign in signs_between(_by_attack(runs))}
     return {
         **runs[0],
