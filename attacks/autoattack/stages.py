@@ -4,13 +4,15 @@ The library's own driver is not used: it scores on a single draw and fails below
 """
 
 from collections.abc import Callable
-from functools import partial
+from contextlib import nullcontext
+from functools import cache, partial
 from typing import Literal
 
 import torch
 from pyautoattack import AutoAttack
 from torch import Tensor
 
+from rvbench.attacks.autoattack.shortcuts import NumpySorting, square_without_repeats
 from rvbench.attacks.losses import cross_entropy, dlr, margin, rivals, targeted_margin
 from rvbench.attacks.window_search import WindowSearch
 from rvbench.core.seeds import draw_seed
@@ -67,8 +69,10 @@ def run_stage(stage: StageName, target: Target, x: Tensor, y: Tensor, threat: Th
     if stage == "apgd-dlr" and not _has_dlr(target, 3):
         library.apgd.dlr_loss = margin
     attack = {"apgd-t": library.apgd_targeted, "fab-t": library.fab, "square": library.square}.get(stage, library.apgd)
-    with torch.no_grad():
-        points = attack.perturb(x, y).detach()
+    library.square.eta_rectangles = cache(library.square.eta_rectangles)
+    skips_repeats = stage == "square" and threat.norm == "linf" and not target.randomized
+    with torch.no_grad(), NumpySorting() if stage == "fab-t" else nullcontext():
+        points = (square_without_repeats(attack, x, y) if skips_repeats else attack.perturb(x, y)).detach()
     return torch.where(points.isfinite(), points, x)
 
 
