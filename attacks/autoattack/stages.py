@@ -12,7 +12,7 @@ import torch
 from pyautoattack import AutoAttack
 from torch import Tensor
 
-from rvbench.attacks.autoattack.shortcuts import NumpySorting, square_without_repeats
+from rvbench.attacks.autoattack.sorting import NumpySorting
 from rvbench.attacks.losses import cross_entropy, dlr, margin, rivals, targeted_margin
 from rvbench.attacks.window_search import WindowSearch
 from rvbench.core.seeds import draw_seed
@@ -70,9 +70,8 @@ def run_stage(stage: StageName, target: Target, x: Tensor, y: Tensor, threat: Th
         library.apgd.dlr_loss = margin
     attack = {"apgd-t": library.apgd_targeted, "fab-t": library.fab, "square": library.square}.get(stage, library.apgd)
     library.square.eta_rectangles = cache(library.square.eta_rectangles)
-    skips_repeats = stage == "square" and threat.norm == "linf" and not target.randomized
-    with torch.no_grad(), NumpySorting() if stage == "fab-t" else nullcontext():
-        points = (square_without_repeats(attack, x, y) if skips_repeats else attack.perturb(x, y)).detach()
+    with torch.no_grad(), NumpySorting() if (stage, threat.norm) == ("fab-t", "l2") else nullcontext():
+        points = attack.perturb(x, y).detach()
     return torch.where(points.isfinite(), points, x)
 
 

@@ -128,8 +128,6 @@ class Results:
             values = [_detection(record, first.figure) for record in records]
             return min(values, key=lambda value: np.inf if value.share is None else value.share)
         worst = worst_case_run(self.archive.runs[_contest(records[0])])
-        # That warning is about one attack's figure, and the worst case does not rest on it.
-        worst["warnings"] = [warning for warning in worst["warnings"] if warning["code"] != "single_draws"]
         return _accuracy(Outcomes.from_json(worst["outcomes"]["robust"]).per_sample, [worst])
 
 

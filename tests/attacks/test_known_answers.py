@@ -11,7 +11,6 @@ import rvbench
 from helpers import Linear, linear_problem
 from rvbench.attacks import attacks
 from rvbench.attacks.autoattack.stages import run_stage
-from rvbench.core.seeds import draw_seed
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
@@ -58,26 +57,17 @@ def test_autoattack_spends_the_standard_budget_on_a_survivor():
     model, x, y = linear_problem(10, n=1)
     result = rvbench.evaluate(model, (x, y), "autoattack", 1e-5)
     assert (result.robust_accuracy, result.backward_passes, result.notes) == (1, 101 + 909 + 900, [])
-    assert 2000 < result.forward_passes - (103 + 920 + 1829) < 5004  # Square's repeated queries are skipped
+    assert result.forward_passes == pytest.approx(103 + 920 + 1829 + 5004, abs=5)
 
 
 @pytest.mark.parametrize("norm", RADII)
-def test_faster_sorting_leaves_fab_as_it_is(norm):
+def test_fab_gives_the_librarys_points(norm):
     model, x, y = linear_problem(2, n=12)
     ours = run_stage("fab-t", Target(model, 2), x, y, Threat(norm, 0.5))
     fab = AutoAttack(model, norm=norm.capitalize(), eps=0.5, seed=0).fab
     fab.targeted, fab.n_target_classes = True, 1
     assert not torch.equal(ours, x)
     torch.testing.assert_close(ours, fab.perturb(x, y))
-
-
-def test_skipping_repeated_queries_leaves_square_as_it_is():
-    model, x, y = linear_problem(10, n=12)
-    torch.manual_seed(3)
-    ours = run_stage("square", Target(model, 10), x, y, Threat("linf", 0.12))
-    torch.manual_seed(3)
-    theirs = AutoAttack(model, eps=0.12, seed=draw_seed()).square.perturb(x, y)
-    assert torch.equal(ours, theirs) and (model(ours).argmax(1) != y).all()
 
 
 @pytest.mark.parametrize("name", ["fgsm", "pgd", "autoattack", "cascade"])

@@ -33,7 +33,7 @@ SUBJECTS = {
     "trades-cnn": ("mnist_trades_smallcnn", "linf", 0.3, 128, False),
     "fast-at": ("mnist_fast_at", "linf", 0.3, 500, False),
     "pgd_at": ("pgd_at", "linf", 0.1, 250, True),
-    "vanilla_advt": ("vanilla_advt", "linf", 0.1, 100, True),
+    "vanilla_advt": ("vanilla_advt", "linf", 0.1, 100, False),
 }
 
 
