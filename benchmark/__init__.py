@@ -1,4 +1,4 @@
-"""How robust is this image classifier really? The names here are the public library; see docs/library.md."""
+"""How robust is this image classifier really? The names here are the public library; see docs/commands.md."""
 
 from importlib import import_module
 from typing import Any

@@ -16,9 +16,17 @@ from rvbench.core.threat import Threat
 
 # Doubt is how much further another search got, as a share of the progress made before it.
 ROUGH = 0.06  # above this, gradients find local optima only
+UNRANKABLE = 0.4  # assumed where images that seemed far from falling fell all the same
 BLIND = 0.6  # above this, scores alone do about as well as gradients
 
 TRIAL_IMAGES = 24
+
+# Pairs for each standing image, the fewest pairs, and their steps.
+_STAGES = (
+    (2.5, 64, [1.0, 0.6, 0.4, 0.2]),
+    (0.8, 48, cosine_steps(10, 1.0, 0.03)),
+    (0.2, 24, cosine_steps(30, 2.0, 0.02)),
+)
 
 
 def attack_deterministic(target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
@@ -37,9 +45,10 @@ def attack_deterministic(target: Target, x: Tensor, y: Tensor, threat: Threat) -
             target.note("escalated", f"Searched on {view.description}.")
         quick = bfloat16_view(target, x[trial], y[trial], threat, board.unit) if view is candidates[0] else None
         searches.append(Pairs(board, view))
-        images = board.nearest(_share(board, 0.25, 16)) if rank else board.standing()
-        disagreement = _funnel(searches[-1], images, quick or view)
-        doubt = doubt if rank else disagreement
+        if rank:
+            _second_opinion(searches[-1], quick or view)
+        else:
+            doubt = _funnel(searches[-1], board.standing(), quick or view)
     if len(board.standing()):
         _escalate(board, searches, doubt)
     return board.point
@@ -47,6 +56,11 @@ def attack_deterministic(target: Target, x: Tensor, y: Tensor, threat: Threat) -
 
 def _escalate(board: Board, searches: list[Pairs], doubt: float) -> None:
     target = board.target
+    if sum(pairs.surprises for pairs in searches) >= max(3, 0.02 * len(board.standing())):
+        doubt = max(doubt, UNRANKABLE)
+        _sweep(searches)
+        if not len(board.standing()):
+            return
     gain = _gain_of_scores(board) if searches else math.inf
     if gain > BLIND:
         target.note("escalated", "Gradients are missing or misleading, so they were estimated from scores.")
@@ -66,20 +80,52 @@ def _funnel(pairs: Pairs, images: Tensor, quick: View) -> float:
     pairs.run(pairs.columns(images, 0, 1), pairs.from_clean, [1.0, 0.5, 0.25], view=quick)
     pairs.run(pairs.columns(images, 1), pairs.from_clean, [1.0], view=quick)
     count = int(pairs.board.is_standing[images].sum())
-
-    def nearest(share: float, least: int) -> Tensor:
-        return pairs.nearest(max(least, math.ceil(share * count)))
-
-    pairs.run(nearest(2.5, 64), pairs.from_random, [1.0, 0.6, 0.4, 0.2], view=quick)
-    pairs.run(nearest(0.8, 48), pairs.from_random, cosine_steps(10, 1.0, 0.03), view=quick)
-    pairs.run(nearest(0.2, 24), pairs.from_random, cosine_steps(30, 2.0, 0.02), view=quick)
-    repeated = nearest(0.12, 16)
+    for share, least, step_sizes in _STAGES:
+        _widening_stage(pairs, max(least, math.ceil(share * count)), step_sizes, quick)
+    repeated = pairs.nearest(max(16, math.ceil(0.12 * count)))
     before = pairs.best.flatten()[repeated]
     reached = pairs.run(repeated, pairs.from_corner, cosine_steps(30, 2.0, 0.02), momentum=0.25)
     progress = (pairs.best - pairs.clean).flatten()[repeated].clamp_min(1e-6 * pairs.board.unit)
     # A run that succeeded stopped early, which says nothing about the landscape.
     gaps = ((reached - before).abs() / progress)[pairs.board.is_standing[repeated // pairs.wanted.shape[1]]]
     return gaps.nan_to_num(0.0).quantile(0.8).item() if len(gaps) else 0.0
+
+
+def _widening_stage(pairs: Pairs, count: int, step_sizes: list[float], quick: View) -> None:
+    """Run the nearest pairs. If even the farthest of them fell, the ranking cut too early, so go on to the next."""
+    width, tried = pairs.wanted.shape[1], torch.zeros_like(pairs.wanted, dtype=torch.bool).flatten()
+    for _ in range(8):
+        ranked = pairs.nearest(len(tried))
+        chosen = ranked[~tried[ranked]][:count]
+        tried[chosen] = True
+        near, far = chosen[: len(chosen) // 2], chosen[len(chosen) // 2 :]
+        pairs.run(near, pairs.from_random, step_sizes, view=quick)
+        stood = pairs.board.is_standing[far // width]
+        pairs.run(far, pairs.from_random, step_sizes, view=quick)
+        fallen = (far // width)[stood & ~pairs.board.is_standing[far // width]].unique()
+        pairs.surprises += len(fallen) if len(step_sizes) >= 10 else 0
+        if not len(fallen):
+            return
+
+
+def _second_opinion(pairs: Pairs, quick: View) -> None:
+    """Another view tries the nearest quarter of the images, and the next quarter for as long as some fall."""
+    board, count = pairs.board, _share(pairs.board, 0.25, 16)
+    while True:
+        ranked = board.nearest(len(board))
+        images, standing = ranked[pairs.runs[ranked, 0] == 0][:count], len(ranked)
+        if len(images):
+            _funnel(pairs, images, quick)
+        if len(board.standing()) == standing:
+            return
+
+
+def _sweep(searches: list[Pairs]) -> None:
+    """Where the ranking cannot be trusted, every image gets a long run through every view."""
+    for pairs in searches:
+        images = pairs.board.standing()
+        likeliest = pairs.remaining()[images].argmin(1)
+        pairs.run(images * pairs.wanted.shape[1] + likeliest, pairs.from_random, [0.25] * 30)
 
 
 def _gain_of_scores(board: Board) -> float:

@@ -32,6 +32,7 @@ class Pairs:
         self.clean = torch.stack([lead(scores, board.y, column) for column in self.wanted.T], 1).float()
         self.best = torch.full_like(self.clean, -torch.inf)
         self.runs = torch.zeros_like(self.wanted)
+        self.surprises = 0  # images that fell although their pairs were ranked among the farthest tried
 
     def remaining(self) -> Tensor:
         """The lead still to gain over the progress made."""

@@ -29,7 +29,8 @@ class Patches(nn.Module):
     def positions(self, width: int) -> Tensor:
         """Sine and cosine embeddings of each patch's row and column: (count, width)."""
         frequencies = 100.0 ** -torch.linspace(0, 1, math.ceil(width / 4))
-        places = torch.cartesian_prod(torch.arange(self.rows), torch.arange(self.columns))
+        numbers = torch.arange(self.count)
+        places = torch.stack([numbers // self.columns, numbers % self.columns], 1)
         angles = (places[:, :, None] * frequencies).flatten(1)
         return torch.cat([angles.sin(), angles.cos()], 1)[:, :width]
 

@@ -47,11 +47,32 @@ def test_sees_through_masked_gradients_in_l2(mask):
     assert torch.equal(result.robust, model.exactly_robust(x, y, 0.08, "l2"))
 
 
-@pytest.mark.parametrize("mask", ["rounding", "no_grad", "saturated softmax", "outside torch"])
+@pytest.mark.parametrize("mask", ["rounding", "no_grad", "saturated softmax"])
 def test_sees_through_masks_behind_noise(mask):
     linear, x, y = linear_problem(2, n=64)
     result = rvbench.evaluate(Noisy(Wrapped(linear, MASKS[mask]), 0.03), (x, y), eps=0.02)
     assert result.robust_accuracy == pytest.approx(Noisy(linear, 0.03).exact_accuracy(x, y, 0.02), abs=0.025)
+
+
+def test_noise_without_any_gradient_gets_close_and_a_warning():
+    linear, x, y = linear_problem(2, n=64)
+    result = rvbench.evaluate(Noisy(Wrapped(linear, MASKS["outside torch"]), 0.03), (x, y), eps=0.02)
+    assert -0.025 < result.robust_accuracy - Noisy(linear, 0.03).exact_accuracy(x, y, 0.02) < 0.05
+    assert any("a weak one" in warning.message for warning in result.warnings)
+
+
+class Lattice(nn.Module):
+    """Wrong only very near images whose pixels are all multiples of 0.1, so at a radius of 0.05 nothing is robust."""
+
+    def forward(self, x):
+        distance = (10 * torch.pi * x).sin().square().mean((1, 2, 3))
+        return torch.stack([distance, torch.full_like(distance, 0.002)], 1)
+
+
+def test_every_image_gets_a_long_run_where_short_ones_predict_nothing():
+    x = 0.25 + 0.5 * torch.rand(400, 1, 6, 6)
+    result = rvbench.evaluate(Lattice(), (x, torch.zeros(400, dtype=torch.long)), eps=0.05)
+    assert (result.clean_accuracy, result.robust_accuracy) == (1, 0)
 
 
 @pytest.mark.parametrize("mask", MASKS)

@@ -62,7 +62,7 @@ def test_the_paper_profile_takes_a_training_step(name, tmp_path):
     side = 1 if getattr(defense, "arch", "") == "vit_base" else 16
     trainer = Trainer(defense, Task(3, side, side, 10), images(10, side), tmp_path, CPU)
     for stage in trainer.stages if name == "mae_ens" else trainer.stages[:1]:
-        watched = list(stage.trains.parameters())[-1]
+        watched = list(stage.trains.parameters())[-2]  # the last, a bias, can get opposite pulls that cancel
         before = watched.clone()
         loss = trainer.step(stage, trainer.enter(stage), trainer.batch(stage, torch.arange(2), 1, 1))
         assert loss.isfinite() and not torch.equal(watched, before)

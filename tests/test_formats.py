@@ -1,0 +1,51 @@
+"""Files as each released format version wrote them. Never regenerate a sample; add a folder for a new version."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import rvbench
+from helpers import ROOT, cli, cli_json, refusal
+from rvbench.defenses import defenses
+from rvbench.defenses.networks.layers import Task
+from rvbench.defenses.training.data import Split
+from rvbench.defenses.training.trainer import Trainer
+from rvbench.records.outcomes import Outcomes
+from rvbench.records.store import Store
+
+SAMPLES = ROOT / "tests/formats/v1"
+
+
+def test_stored_results_open_whole():
+    store = Store(SAMPLES / "store")
+    for kind in ("runs", "transfers", "detections", "papers", "shards"):
+        assert len(list(store.all(kind))) == len(list((store.folder / kind).glob("*.json"))) > 0
+    for run in store.all("runs"):
+        assert Outcomes.from_json(run["outcomes"]["robust"]).accuracy == run["robust_accuracy"]
+    rows = cli_json("leaderboard", "--results", store.folder, "--eps", "8/255")
+    assert {row["defense"]: row["robust_accuracy"] for row in rows} == {"standard": 0.125, "mae_ens": 0.53125}
+    assert "37.5 [8.5, 75.5]" in cli("tables", "acn", "--table", "4", "--results", store.folder).stdout
+
+
+def test_a_newer_format_is_refused_rather_than_misread(tmp_path):
+    shutil.copytree(SAMPLES / "store", tmp_path / "results")
+    file = next((tmp_path / "results/runs").iterdir())
+    file.write_text(json.dumps({**json.loads(file.read_text()), "version": 99}))
+    assert "newer rvbench" in refusal("leaderboard")
+
+
+def test_stored_weights_give_their_accuracy():
+    (record,) = rvbench.run("standard", "fgsm", 0, weights=SAMPLES / "standard.safetensors", n=2000)
+    assert record["clean_accuracy"] == pytest.approx(0.887, abs=0.002)
+
+
+def test_a_stored_checkpoint_resumes(tmp_path):
+    shutil.copy(SAMPLES / "checkpoint.pt", tmp_path)
+    first_epoch = torch.load(tmp_path / "checkpoint.pt")["position"]["history"][0]
+    defense = defenses["standard"](arch="resnet_mini", epochs=2, optimizer="sgd", lr=1e-9)
+    trainer = Trainer(defense, Task(1, 8, 8, 2), Split(torch.rand(20, 1, 8, 8), torch.arange(20) % 2), tmp_path, torch.device("cpu"))
+    model = trainer.train()
+    assert trainer.position.history[0] == first_epoch and len(trainer.position.history) == 2
+    torch.testing.assert_close(model.head.weight, torch.load(SAMPLES / "checkpoint.pt")["model"]["head.weight"])
