@@ -45,7 +45,9 @@ def test_a_stored_checkpoint_resumes(tmp_path):
     shutil.copy(SAMPLES / "checkpoint.pt", tmp_path)
     first_epoch = torch.load(tmp_path / "checkpoint.pt")["position"]["history"][0]
     defense = defenses["standard"](arch="resnet_mini", epochs=2, optimizer="sgd", lr=1e-9)
-    trainer = Trainer(defense, Task(1, 8, 8, 2), Split(torch.rand(20, 1, 8, 8), torch.arange(20) % 2), tmp_path, torch.device("cpu"))
+    trainer = Trainer(
+        defense, Task(1, 8, 8, 2), Split(torch.rand(20, 1, 8, 8), torch.arange(20) % 2), tmp_path, torch.device("cpu")
+    )
     model = trainer.train()
     assert trainer.position.history[0] == first_epoch and len(trainer.position.history) == 2
     torch.testing.assert_close(model.head.weight, torch.load(SAMPLES / "checkpoint.pt")["model"]["head.weight"])

@@ -6,8 +6,8 @@ from helpers import ROOT, cli, cli_json
 from rvbench import load_defense
 from rvbench.core.fingerprint import tensor_digest
 from rvbench.defenses import defenses
-from rvbench.evaluation.subject import tensors_of
 from rvbench.defenses.detectors import detectors
+from rvbench.evaluation.subject import tensors_of
 from rvbench.records.store import Store
 
 RESULTS = ROOT / "results"
@@ -31,7 +31,9 @@ def test_the_records_are_of_the_shipped_weights():
 
 
 def test_adversarial_training_beats_standard_by_20_points():
-    robust = {row["defense"]: row["robust_accuracy"] for row in cli_json("leaderboard", "--results", BOARD, "--eps", 0.1)}
+    robust = {
+        row["defense"]: row["robust_accuracy"] for row in cli_json("leaderboard", "--results", BOARD, "--eps", 0.1)
+    }
     for name in ("pgd_at", "trades", "fat", "sub_at", "las_awp", "eat", "acn_advt", "vanilla_advt"):
         assert robust[name] >= robust["standard"] + 0.2
 
