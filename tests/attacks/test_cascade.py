@@ -61,17 +61,19 @@ def test_noise_without_any_gradient_gets_close_and_a_warning():
     assert any("a weak one" in warning.message for warning in result.warnings)
 
 
-class Lattice(nn.Module):
-    """Wrong only very near images whose pixels are all multiples of 0.1, so at a radius of 0.05 nothing is robust."""
+class Lock(nn.Module):
+    """Wrong once 20 pixels are all above 0.5. Each has a gradient only after those before it are there."""
 
     def forward(self, x):
-        distance = (10 * torch.pi * x).sin().square().mean((1, 2, 3))
-        return torch.stack([distance, torch.full_like(distance, 0.002)], 1)
+        pins = x.flatten(1)[:, :20] - 0.5
+        opened = (pins > 0).float().cumprod(1)
+        gain = pins[:, 0] + 0.01 * (opened[:, :-1] * pins[:, 1:]).sum(1) + 2 * opened[:, -1]
+        return torch.stack([torch.ones_like(gain), gain], 1)
 
 
 def test_every_image_gets_a_long_run_where_short_ones_predict_nothing():
-    x = 0.25 + 0.5 * torch.rand(400, 1, 6, 6)
-    result = rvbench.evaluate(Lattice(), (x, torch.zeros(400, dtype=torch.long)), eps=0.05)
+    x = 0.5 - 0.001 * torch.rand(400, 1, 6, 6)
+    result = rvbench.evaluate(Lock(), (x, torch.zeros(400, dtype=torch.long)), eps=0.05)
     assert (result.clean_accuracy, result.robust_accuracy) == (1, 0)
 
 
