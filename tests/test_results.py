@@ -25,6 +25,12 @@ def test_every_defense_faced_every_attack(eps):
     assert all(list(row["attacks"]) == ["cascade", "fgsm", "pgd"] for row in rows)
 
 
+def test_cascade_is_never_weaker_than_pgd():
+    rows = cli_json("leaderboard", "--results", BOARD)
+    assert len(rows) == 2 * len(defenses.names())
+    assert [row["defense"] for row in rows if row["attacks"]["cascade"] > row["attacks"]["pgd"]] == []
+
+
 def test_the_records_are_of_the_shipped_weights():
     recorded = {(run["defense"], run["provenance"]["weights_sha256"]) for run in Store(BOARD).all("runs")}
     assert recorded == {(name, tensor_digest(tensors_of(load_defense(name)))) for name in defenses.names()}

@@ -82,8 +82,8 @@ def test_the_same_seed_gives_the_same_weights(name, tmp_path):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_shipped_weights_give_their_recorded_accuracy(name):
-    (path,) = zoo.SHIPPED.glob(f"{name}-*.safetensors")
-    recorded, model = zoo.load(path).description["clean_accuracy"], rvbench.load_defense(name, no_train=True)
+    model = rvbench.load_defense(name, no_train=True)
+    recorded = rvbench.train(name)[0]["clean_accuracy"]
     x, y = open_dataset("fashion-mini").test[:]
     accuracy = (torch.cat([model(part) for part in x.split(200)]).argmax(1) == y).float().mean().item()
     # One draw of a randomised model; otherwise room for a few images that another processor rounds differently.
