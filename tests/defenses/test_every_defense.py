@@ -7,7 +7,7 @@ import rvbench
 from helpers import cli_json
 from rvbench.core.method import PROFILES
 from rvbench.data import open_dataset
-from rvbench.defenses import defenses, zoo
+from rvbench.defenses import defenses
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.training.data import Split
 from rvbench.defenses.training.trainer import Trainer
