@@ -64,6 +64,7 @@ def test_two_nodes_that_cannot_see_the_drivers_files(ray_folder, namespaces, tmp
     data, model = own_problem(driver_only)
     shutil.copy(processes.__file__, driver_only)  # the plug-in attack
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # at Ray's default of 15, a busy machine starves the workers
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", uuid.uuid4().hex)  # of this cluster alone
     monkeypatch.setenv("RVBENCH_CACHE", str(driver_only / "cache"))
