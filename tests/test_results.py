@@ -1,17 +1,26 @@
 """The committed tables are what the committed records render to, and they show what each method is for."""
 
-import pytest
+from itertools import product
+from pathlib import Path
 
-from helpers import ROOT, cli, cli_json
+import pytest
+import torch
+
+from helpers import ROOT, SHARED, cli, cli_json
 from rvbench import load_defense
 from rvbench.core.fingerprint import tensor_digest
+from rvbench.data import open_dataset
 from rvbench.defenses import defenses
 from rvbench.defenses.detectors import detectors
 from rvbench.evaluation.subject import tensors_of
 from rvbench.records.store import Store
+from rvbench.reports.papers import FORMATS
+from rvbench.reports.tables import percent
 
 RESULTS = ROOT / "results"
 BOARD = RESULTS / "quick"
+REPORT = (RESULTS / "README.md").read_text()
+FULL_DATA = {"cifar10": SHARED / "data", "fashion-mnist": Path("/usr/share/datasets/fashion-mnist")}
 
 
 def test_the_leaderboard_is_rendered_from_its_records():
@@ -53,3 +62,68 @@ def test_detectors_notice_an_unaware_attack():
     records = [record for record in Store(RESULTS / "detectors").all("detections") if not record["aware"]]
     assert {record["detector"] for record in records} == set(detectors.names())
     assert all(record["auroc_ci95"][0] > 0.6 for record in records)
+
+
+def row(*cells):
+    return f"| {' | '.join(cells)} |"
+
+
+@pytest.mark.parametrize(("label", "eps"), [("8/255", 8 / 255), ("0.1", 0.1)])
+def test_the_reports_transfer_table_is_its_records(label, eps):
+    records = {r["ensemble"]: r for r in Store(BOARD).all("transfers") if (r["attack"], r["eps"]) == ("pgd", eps)}
+    names = "vanilla", "acn", "adp", "dverge", "trs", "empir", "vanilla_advt", "acn_advt"
+    assert row("Radius", *(f"`{name}`" for name in names)) in REPORT
+    assert row(label, *(f"{100 * records[name]['average_transfer_robustness']:.1f}" for name in names)) in REPORT
+
+
+@pytest.mark.parametrize("label", ["Unaware", "Aware"])
+def test_the_reports_detector_table_is_its_records(label):
+    stored = Store(RESULTS / "detectors").all("detections")
+    records = sorted((r for r in stored if r["aware"] == (label == "Aware")), key=lambda r: r["detector"])
+    assert row("Attacker", *(f"`{r['detector']}`" for r in records)) in REPORT
+    assert row(label, *("{:.2f} [{:.2f}, {:.2f}]".format(r["auroc"], *r["auroc_ci95"]) for r in records)) in REPORT
+
+
+@pytest.mark.parametrize("attack", ["fgsm", "pgd"])
+def test_the_reports_variant_table_is_its_records(attack):
+    records = [r for r in Store(RESULTS / "variants").all("transfers") if r["attack"] == attack]
+    records.sort(key=lambda r: r["provenance"]["defense_settings"].get("diversity_weight", 0))
+    assert row(attack, *(percent(r["average_transfer_robustness"], r["ci95"]) for r in records)) in REPORT
+
+
+def test_the_headline_table_is_part_of_the_leaderboard():
+    shown = [line for line in (ROOT / "README.md").read_text().splitlines() if line.startswith("| `")]
+    measured = {
+        row(
+            f"`{r['defense']}`",
+            percent(r["clean_accuracy"], r["clean_ci95"]),
+            f"{100 * r['attacks']['pgd']:.1f}",
+            percent(r["robust_accuracy"], r["ci95"]),
+        )
+        for r in cli_json("leaderboard", "--results", BOARD, "--eps", "8/255")
+    }
+    assert shown and set(shown) <= measured
+
+
+@pytest.mark.parametrize("table_format", FORMATS)
+@pytest.mark.parametrize("paper", ["acn", "mae"])
+def test_the_papers_tables_are_rendered_from_the_packaged_records(paper, table_format, monkeypatch):
+    monkeypatch.delenv("RVBENCH_RESULTS")
+    committed = RESULTS / "reports/small" / f"{paper}.{FORMATS[table_format]}"
+    assert cli("tables", paper, "--format", table_format).stdout.splitlines() == committed.read_text().splitlines()
+
+
+@pytest.mark.parametrize(
+    ("dataset", "name"),
+    [*product(FULL_DATA, ["acn", "vanilla"]), *product(["cifar10"], ["acn_advt", "vanilla_advt"])],
+)
+def test_the_shipped_small_weights_are_those_of_the_tables(dataset, name):
+    if not FULL_DATA[dataset].is_dir():
+        pytest.skip(f"needs {dataset}")
+    model = load_defense(name, dataset=dataset, data_dir=FULL_DATA[dataset], no_train=True)
+    digest = tensor_digest(tensors_of(model))
+    record = next(run for run in Store(RESULTS).all("runs") if run["provenance"]["weights_sha256"] == digest)
+    test = open_dataset(dataset, FULL_DATA[dataset]).test
+    x, y = test.subset(torch.randperm(len(test), generator=torch.Generator().manual_seed(0))[: record["n"]])[:]
+    # Room for an image or two that another processor rounds differently.
+    assert (model(x).argmax(1) == y).float().mean().item() == pytest.approx(record["clean_accuracy"], abs=0.002)
