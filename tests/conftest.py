@@ -11,6 +11,11 @@ from rvbench.core.devices import keep_freed_memory
 torch.set_num_threads(1)
 keep_freed_memory()
 
+# torch lists its tensor constructors at the first use of a device context. If that use is by transformers, which swaps
+# out linspace while it loads a model, every later `with torch.device("meta")` misses linspace.
+with torch.device("meta"):
+    torch.empty(0)
+
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):

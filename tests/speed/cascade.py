@@ -34,10 +34,14 @@ SUBJECTS = {
     "fast-at": ("mnist_fast_at", "linf", 0.3, 500, False),
     "pgd_at": ("pgd_at", "linf", 0.1, 250, True),
     "vanilla_advt": ("vanilla_advt", "linf", 0.1, 100, False),
+    "unseen": ("cifar10/vanilla_advt", "linf", 0.031, 250, False),  # never tune cascade on this one
 }
 
 
 def load(name, n):
+    if name.startswith("cifar10/"):
+        model = rvbench.load_defense(name.partition("/")[2], dataset="cifar10", data_dir=SHARED / "data")
+        return model, *open_dataset("cifar10", SHARED / "data").test[:n]
     if not name.startswith(("cifar", "mnist")):
         return rvbench.load_defense(name), *open_dataset("fashion-mini").test[:n]
     data = "cifar10" if name.startswith("cifar") else str(SHARED / "data/mnist_test.npz")
