@@ -12,6 +12,7 @@ from rvbench.cli import main
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
+DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 
 needs_shared = pytest.mark.skipif(not (SHARED / "models").is_dir(), reason="needs the published models and CIFAR-10")
 

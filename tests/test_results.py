@@ -1,12 +1,11 @@
 """The committed tables are what the committed records render to, and they show what each method is for."""
 
 from itertools import product
-from pathlib import Path
 
 import pytest
 import torch
 
-from helpers import ROOT, SHARED, cli, cli_json
+from helpers import DEBIAN, ROOT, SHARED, cli, cli_json
 from rvbench import load_defense
 from rvbench.core.fingerprint import tensor_digest
 from rvbench.data import open_dataset
@@ -20,7 +19,7 @@ from rvbench.reports.tables import percent
 RESULTS = ROOT / "results"
 BOARD = RESULTS / "quick"
 REPORT = (RESULTS / "README.md").read_text()
-FULL_DATA = {"cifar10": SHARED / "data", "fashion-mnist": Path("/usr/share/datasets/fashion-mnist")}
+FULL_DATA = {"cifar10": SHARED / "data", "fashion-mnist": DEBIAN}
 
 
 def test_the_leaderboard_is_rendered_from_its_records():

@@ -19,11 +19,9 @@ import torch
 from PIL import Image
 from torchvision.datasets import CIFAR10, CIFAR100, FashionMNIST
 
-from helpers import SHARED, needs_shared
+from helpers import DEBIAN, SHARED, needs_shared
 from rvbench.core.errors import UserError
 from rvbench.data import download, open_dataset, tiny_imagenet
-
-DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 
 
 def md5(path):
