@@ -18,6 +18,7 @@ from rvbench.core.errors import UserError
 from rvbench.core.keys import digest
 from rvbench.core.seeds import seeded
 from rvbench.evaluation.foreign import describe_error
+from rvbench.loading.imports import reachable_files
 
 
 @dataclass
@@ -25,19 +26,16 @@ class Source:
     module: ModuleType
     folder: Path
     random_state: Tensor  # torch's after the import, which may have seeded it for the builder
-    file_digests: dict[str, str] = field(default_factory=dict)
+    file_digests: dict[Path, str] = field(default_factory=dict)
 
     def code_digest(self) -> str:
-        """Of its file and the siblings imported so far, as each was when first seen."""
+        """Of its file and the user's files that it has imported or may yet import, as each was when first seen."""
         tops = {top for top in _importable_from(self.folder) if _comes_from(top, self.folder)}
         tops.add(self.module.__name__)
-        for module in (
-            self.module,
-            *(one for name, one in list(sys.modules.items()) if name.partition(".")[0] in tops),
-        ):
-            file = getattr(module, "__file__", None)
-            if file and file not in self.file_digests and Path(file).is_file():
-                self.file_digests[file] = hashlib.sha256(Path(file).read_bytes()).hexdigest()
+        modules = [self.module, *(one for name, one in list(sys.modules.items()) if name.partition(".")[0] in tops)]
+        imported = [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
+        for file in reachable_files(imported, [self.folder, Path.cwd()]) - self.file_digests.keys():
+            self.file_digests[file] = hashlib.sha256(file.read_bytes()).hexdigest()
         return digest(sorted(self.file_digests.values()))
 
 

@@ -19,7 +19,7 @@ import rvbench
 from helpers import Linear, cli, cli_json, linear_problem, refusal
 from rvbench.core.errors import UserError
 from rvbench.core.model import Ensemble, Guarded
-from rvbench.loading import load_subject
+from rvbench.loading import load_subject, sources
 from rvbench.loading.normalization import Normalize, normalized
 from rvbench.loading.weights import load_strictly
 
@@ -140,6 +140,30 @@ def test_a_change_of_code_is_not_answered_from_the_store():
     assert [cli_json(*RUN, *model)[0]["cached"] for _ in range(2)] == [False, True]
     write("net.py", NET.replace("x.flatten(1)", "x.flatten(1).detach() + 0 * x.sum()"))
     assert figures(*model) == (1, 1, ["zero_gradients"])
+
+
+@pytest.mark.parametrize(
+    ("statement", "file"),
+    [
+        ("import late", "models/late.py"),
+        ("from . import late", "models/late.py"),
+        ("from .parts.late import scale", "models/parts/late.py"),
+        ("from parts import late", "models/parts/__init__.py"),
+        ("import between", "models/late.py"),
+        ("import tools.late", "tools/late.py"),
+    ],
+)
+def test_code_imported_only_in_forward_is_part_of_the_key(statement, file):
+    write("models/between.py", "import late")
+    write("models/unused.py", "")
+    write("models/lazy.py", f"def forward():\n    {statement}\n")
+
+    def key_after(changed, text):
+        write(changed, text)
+        sources._sources.clear()  # as in a new process
+        return sources.import_file(Path("models/lazy.py")).code_digest()
+
+    assert key_after(file, "scale = 1") != key_after(file, "scale = 2") == key_after("models/unused.py", "scale = 3")
 
 
 @pytest.mark.parametrize(
