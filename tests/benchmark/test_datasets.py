@@ -21,7 +21,7 @@ from torchvision.datasets import CIFAR10, CIFAR100, FashionMNIST
 
 from helpers import DEBIAN, SHARED, needs_shared
 from rvbench.core.errors import UserError
-from rvbench.data import download, open_dataset, tiny_imagenet
+from rvbench.data import cifar, download, open_dataset, tiny_imagenet
 
 
 def md5(path):
@@ -117,6 +117,24 @@ def test_cifar_comes_from_its_archive(name, reader, training, by_hand, served, t
     assert not (tmp_path / reader.base_folder).exists()
 
 
+def test_cifar_as_png_files_is_read_only_if_complete(tmp_path, monkeypatch):
+    monkeypatch.setattr(cifar, "CLASSES", {"cifar100": 2})
+    monkeypatch.setattr(cifar, "IMAGES", {"train": 6, "test": 4})
+    for split, each in (("train", 3), ("test", 2)):
+        for name, grey in (("bee", 255), ("bed", 0)):
+            (folder := tmp_path / "cifar100" / split / name).mkdir(parents=True)
+            for index in range(each):
+                Image.new("L", (32, 32), grey).save(folder / f"{index}.png")
+            (folder / "._0.png").write_text("left by macOS")
+    dataset = open_dataset("cifar100", tmp_path)
+    x, y = dataset.test[:]
+    assert (y.tolist(), x.mean((1, 2, 3)).tolist(), x.shape[1:]) == ([0, 0, 1, 1], [0, 0, 1, 1], (3, 32, 32))
+    assert (dataset.class_names, len(dataset.train)) == (["bed", "bee"], 6)
+    (folder / "0.png").rename(folder.with_name("bee") / "moved.png")
+    with pytest.raises(UserError, match="not 2 in each of 2"):
+        open_dataset("cifar100", tmp_path).load_test()
+
+
 def test_a_changed_cifar_batch_is_never_unpickled(served, tmp_path, monkeypatch):
     write_cifar(CIFAR10, served, monkeypatch)
     open_dataset("cifar10").load_test()
@@ -197,9 +215,9 @@ def test_fashion_mini_is_the_start_of_debians_files():
 
 @needs_shared
 def test_real_files():
-    cifar = open_dataset("cifar10", SHARED / "data").test
-    assert (len(cifar), cifar.labels[:5].tolist()) == (10_000, [3, 8, 8, 0, 6])
-    assert cifar.read(torch.tensor([0]))[0, :, 0, 0].tolist() == [158, 112, 49]
+    ten = open_dataset("cifar10", SHARED / "data").test
+    assert (len(ten), ten.labels[:5].tolist()) == (10_000, [3, 8, 8, 0, 6])
+    assert ten.read(torch.tensor([0]))[0, :, 0, 0].tolist() == [158, 112, 49]
     tiny = open_dataset("tiny-imagenet", SHARED / "data" / "tiny-imagenet-200-sample")
     x = torch.cat([tiny.train[:][0], tiny.test[:][0]])
     assert x.shape == (250, 3, 64, 64) and (x == x[:, :1]).flatten(1).all(1).sum() == 5
