@@ -47,6 +47,8 @@ class LastStageRecipe(zoo.Recipe):
 
 def sharing_stages(recipe: zoo.Recipe, usual: Defense) -> zoo.Recipe:
     """The same weights by the shortest way. `usual` is the defense as its profile has it."""
+    if not getattr(recipe.defense, "frozen_encoders", True):
+        return recipe  # the base's last stage has overwritten what the earlier ones made
     restored = {name: getattr(usual, name) for name in LAST_STAGE_SETTINGS.get(recipe.name, ())}
     base = replace(recipe, defense=replace(recipe.defense, **restored))
     if base.defense == recipe.defense:

@@ -27,7 +27,7 @@ class EnsembleAdversarialTraining(AdversarialTraining):
 
     profiles: ClassVar[Profiles] = {
         "quick": {"source_archs": "vit_mini,resnet_mini", "source_epochs": 4},
-        "small": {"source_archs": "vit_tiny,resnet8", "source_epochs": 2, "epochs": 3},
+        "small": {"source_archs": "vit_slim,resnet8", "source_epochs": 3},
     }
 
     def __post_init__(self) -> None:

@@ -33,7 +33,7 @@ class FastTraining(AdversarialTraining):
     warmup: float = 0.5
     attack_step_size: float = FAST_STEP_SIZE  # as a fraction of train_eps
 
-    profiles: ClassVar[Profiles] = {"quick": {"epochs": 30}, "small": {"epochs": 8}}
+    profiles: ClassVar[Profiles] = {"quick": {"epochs": 30}, "small": {"epochs": 12}}
 
     def __post_init__(self) -> None:
         super().__post_init__()

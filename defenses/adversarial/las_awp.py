@@ -42,7 +42,7 @@ class LearnedStrategyTraining(AdversarialTraining):
     profiles: ClassVar[Profiles] = {
         "quick": {"min_attack_steps": 1, "max_attack_steps": 3, "strategy_arch": "resnet_mini", "strategy_every": 40},
         "small": {"min_attack_steps": 2, "max_attack_steps": 4, "strategy_arch": "resnet_mini", "strategy_every": 40}
-        | {"epochs": 3},
+        | {"epochs": 5},
     }
 
     def __post_init__(self) -> None:

@@ -26,7 +26,7 @@ class AdversarialTraining(LossDefense):
 
     profiles: ClassVar[Profiles] = {
         "quick": {"arch": "vit_mini", "epochs": 20, "batch_size": 64, "lr": 5e-3, "validate_after": 0.85},
-        "small": {"arch": "vit_tiny", "epochs": 4, "batch_size": 128, "lr": 2e-3},
+        "small": {"arch": "vit_slim", "epochs": 7, "batch_size": 128, "lr": 3e-3},
         "fashion": {"train_eps": 0.1},
     }
 

@@ -37,8 +37,8 @@ class SubspaceTraining(AdversarialTraining):
     profiles: ClassVar[Profiles] = {
         "quick": {"epochs": 30, "dimensions": 40, "subspace_epochs": 6, "subspace_radius": 1.0},
         "small": {
-            "epochs": 6,
-            "snapshots_per_epoch": 8,
+            "epochs": 10,
+            "snapshots_per_epoch": 5,
             "dimensions": 32,
             "subspace_epochs": 2,
             "subspace_radius": 1.0,

@@ -41,9 +41,9 @@ class GuidedDetection(Defense):
         "quick": {"batch_size": 64, "grid": 4, "heads": 2, "mlp_ratio": 2}
         | {"guide_width": 8, "guide_epochs": 8, "guide_lr": 4e-2}
         | {"detector_width": 32, "detector_depth": 2, "detector_epochs": 6, "detector_lr": 1.2e-3},
-        "small": {"batch_size": 128, "grid": 4, "heads": 3, "mlp_ratio": 2}
-        | {"guide_width": 16, "guide_epochs": 6, "guide_lr": 1e-2}
-        | {"detector_width": 96, "detector_depth": 2, "detector_epochs": 3},
+        "small": {"batch_size": 128, "grid": 4, "heads": 2, "mlp_ratio": 2}
+        | {"guide_width": 16, "guide_epochs": 3, "guide_lr": 1e-2}
+        | {"detector_width": 32, "detector_depth": 2, "detector_epochs": 2},
     }
 
     def __post_init__(self) -> None:

@@ -34,12 +34,13 @@ class MaskedEnsembleDefense(GuidedDetection):
     mask_ratio: float = 0.45
     fusion: Literal["adaptive", "average"] = "adaptive"
     head: Literal["mlp", "linear"] = "mlp"
+    frozen_encoders: bool = True  # false departs from the paper: fine-tuning trains them with the head
 
     profiles: ClassVar[Profiles] = {
         "quick": {"encoder_width": 48, "encoder_depth": 2, "decoder_width": 32, "decoder_depth": 1}
         | {"pretrain_epochs": 30, "pretrain_lr": 1.2e-2, "finetune_epochs": 10, "finetune_lr": 4e-2},
-        "small": {"encoder_width": 96, "encoder_depth": 4, "decoder_width": 48, "decoder_depth": 2}
-        | {"pretrain_epochs": 10, "pretrain_lr": 4e-3, "finetune_epochs": 3, "finetune_lr": 1e-2},
+        "small": {"encoder_width": 64, "encoder_depth": 3, "decoder_width": 32, "decoder_depth": 1}
+        | {"pretrain_epochs": 5, "pretrain_lr": 1e-2, "finetune_epochs": 2, "finetune_lr": 1e-2},
     }
 
     def __post_init__(self) -> None:
@@ -85,12 +86,13 @@ class MaskedEnsembleDefense(GuidedDetection):
 
     def stages(self, model: nn.Module, workshop: Workshop) -> list[Stage]:
         assert isinstance(model, MaskedAdaptiveEnsemble)
+        encoders = [model.clean_encoder, model.adversarial_encoder]
         # The detector and the encoders share no weights and no loss, so training them in turn is training them jointly.
         return [
             *self.detection_stages(model.guide, model.detector),
             Stage(
                 name="pre-training",
-                trains=nn.ModuleList([model.clean_encoder, model.adversarial_encoder, model.decoder]),
+                trains=nn.ModuleList([*encoders, model.decoder]),
                 loss=lambda batch: self.pretraining_loss(model, self.with_adversarial(model.guide, batch.x, batch.y)),
                 epochs=self.pretrain_epochs,
                 batch_size=self.batch_size,
@@ -98,7 +100,7 @@ class MaskedEnsembleDefense(GuidedDetection):
             ),
             Stage(
                 name="fine-tuning",
-                trains=model.head,
+                trains=model.head if self.frozen_encoders else nn.ModuleList([*encoders, model.head]),
                 loss=lambda batch: self.finetuning_loss(model, batch),
                 epochs=self.finetune_epochs,
                 batch_size=self.batch_size,

@@ -14,6 +14,7 @@ ARCHITECTURES: dict[str, Callable[[Task], Network]] = {
     "resnet20": partial(ResNet, widths=(16, 32, 64), blocks=3),
     "resnet18": partial(ResNet, widths=(64, 128, 256, 512), blocks=2),
     "vit_mini": partial(ViT, grid=4, width=48, depth=2, heads=3, mlp_ratio=2),
+    "vit_slim": partial(ViT, grid=4, width=64, depth=3, heads=2, mlp_ratio=2),
     "vit_tiny": partial(ViT, grid=4, width=96, depth=4, heads=3, mlp_ratio=2),
     "vit_base": partial(ViT, grid=8, width=768, depth=12, heads=12),
 }

@@ -91,6 +91,11 @@ def test_starting_from_the_earlier_stages_gives_the_same_weights():
     assert reused.description["history"] == scratch.description["history"]
 
 
+def test_encoders_that_fine_tuning_has_moved_are_not_reused():
+    recipe = recipe_for("mae_ens", open_dataset("fashion-mini"), "quick", {"mask_ratio": 0.7, "frozen_encoders": False})
+    assert sharing_stages(recipe, defenses["mae_ens"].create("quick", "fashion")) is recipe
+
+
 def test_guided_grad_cam_agrees_with_autograd():
     guide, x = Guide(Task(1, 16, 16, 10), 4), torch.rand(3, 1, 16, 16)
     maps = guide.activations(x)[-1]

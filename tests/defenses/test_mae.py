@@ -138,7 +138,8 @@ def test_the_two_masks_are_independent_and_fresh():
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"map_input": "sum", "head": "linear"}, {"map_input": "none", "snn_weight": 0}]
+    "settings",
+    [{}, {"map_input": "sum", "head": "linear"}, {"map_input": "none", "snn_weight": 0}, {"frozen_encoders": False}],
 )
 def test_each_stage_moves_only_its_own_parts(settings, tmp_path):
     images = Split(torch.rand(20, 1, 16, 16), torch.arange(20) % 4)
@@ -153,7 +154,9 @@ def test_each_stage_moves_only_its_own_parts(settings, tmp_path):
                 if not torch.equal(now, before[name])
             }
         )
-    assert moved == [{"guide"}, {"detector"}, {"clean_encoder", "adversarial_encoder", "decoder"}, {"head"}]
+    encoders = {"clean_encoder", "adversarial_encoder"}
+    fine_tuned = {"head"} if settings.get("frozen_encoders", True) else {"head", *encoders}
+    assert moved == [{"guide"}, {"detector"}, {"decoder", *encoders}, fine_tuned]
 
 
 def test_the_shipped_detector_separates_clean_from_attacked_images():

@@ -10,11 +10,12 @@ import subprocess
 import sys
 import tempfile
 
-from rvbench.defenses.zoo import SHIPPED
+from rvbench.catalogue import recipe_for
+from rvbench.data import open_dataset
 
 
 def measure(n, data_dir):
-    (weights,) = SHIPPED.glob("pgd_at-*")
+    weights = recipe_for("pgd_at", open_dataset("fashion-mini"), "quick", {}).shipped_path
     with tempfile.TemporaryDirectory() as results:
         flags = f"--defense pgd_at --dataset fashion-mnist --eps 0.1 --n {n} --json".split()
         flags += ["--weights", weights, "--data-dir", data_dir, "--results", results]
