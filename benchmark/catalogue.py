@@ -80,7 +80,7 @@ def subject_of(trained: zoo.Trained, dataset: Dataset, profile: str) -> Subject:
     changes = trained.defense.changes_from(defenses[name].create(profile, dataset.family))
     if description["dataset"] != dataset.name:
         changes["trained_on"] = description["dataset"]
-    settings = {**trained.defense.settings(), "version": trained.defense.version}
+    settings = {**trained.defense.keyed_settings(), "version": trained.defense.version}
     return Subject(name, trained.model, description["clean_accuracy"], settings, changes)
 
 

@@ -31,6 +31,7 @@ class Method:
     citation: ClassVar[str] = ""
     version: ClassVar[int] = 1  # raise it when behaviour changes, so that nothing stale is answered from a store
     profiles: ClassVar[Profiles] = {}
+    added_settings: ClassVar[tuple[str, ...]] = ()  # those that this `version` began without; see `keyed_settings`
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True)(cls)
@@ -66,6 +67,11 @@ class Method:
 
     def settings(self) -> dict[str, Any]:
         return asdict(self)
+
+    def keyed_settings(self) -> dict[str, Any]:
+        """Without the added settings that are at their default, so that results from before them are still found."""
+        unused = {name for name in self.added_settings if getattr(self, name) == getattr(type(self), name)}
+        return {name: value for name, value in self.settings().items() if name not in unused}
 
     def changes_from(self, other: "Method") -> dict[str, Any]:
         return {name: value for name, value in self.settings().items() if value != getattr(other, name)}

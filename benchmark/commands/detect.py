@@ -120,7 +120,7 @@ def _guard(
         dataset=data.name,
         profile=setup.profile,
     )
-    identity = {**detector.settings(), "version": detector.version, "classifier": classifier.settings}
+    identity = {**detector.keyed_settings(), "version": detector.version, "classifier": classifier.settings}
     subject = partial(
         Subject,
         name,

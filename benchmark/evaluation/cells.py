@@ -34,7 +34,7 @@ class NamedAttack:
     @cached_property
     def identity(self) -> list:
         """A plug-in's author may forget to raise its version, so its source counts too."""
-        return [self.name, self.attack.version, self.attack.settings(), source_digests({type(self.attack)})]
+        return [self.name, self.attack.version, self.attack.keyed_settings(), source_digests({type(self.attack)})]
 
 
 @dataclass

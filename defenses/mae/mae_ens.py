@@ -1,9 +1,12 @@
 from typing import ClassVar, Literal
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rvbench.attacks.pgd import PGD
 from rvbench.core.method import Profiles
+from rvbench.defenses.adversarial.fat import FAST_STEP_SIZE
 from rvbench.defenses.base import defenses
 from rvbench.defenses.mae.detection import GuidedDetection
 from rvbench.defenses.mae.guide import Guide
@@ -35,7 +38,9 @@ class MaskedEnsembleDefense(GuidedDetection):
     fusion: Literal["adaptive", "average"] = "adaptive"
     head: Literal["mlp", "linear"] = "mlp"
     frozen_encoders: bool = True  # false departs from the paper: fine-tuning trains them with the head
+    finetune_attack: Literal["least_likely", "untargeted"] = "least_likely"  # Eq. 3, or the step of `fat`
 
+    added_settings = ("frozen_encoders", "finetune_attack")
     profiles: ClassVar[Profiles] = {
         "quick": {"encoder_width": 48, "encoder_depth": 2, "decoder_width": 32, "decoder_depth": 1}
         | {"pretrain_epochs": 30, "pretrain_lr": 1.2e-2, "finetune_epochs": 10, "finetune_lr": 4e-2},
@@ -82,7 +87,11 @@ class MaskedEnsembleDefense(GuidedDetection):
         return (1 - weight) * (reconstruction[0] + reconstruction[1]) / 2 + weight * contrast
 
     def finetuning_loss(self, model: MaskedAdaptiveEnsemble, batch: Batch) -> Tensor:
-        return functional.cross_entropy(model(self.with_adversarial(model, batch.x, batch.y)), batch.y.repeat(2))
+        if self.finetune_attack == "least_likely":
+            pairs = self.with_adversarial(model, batch.x, batch.y)
+        else:
+            pairs = torch.cat([batch.x, self.craft(PGD(steps=1, step_size=FAST_STEP_SIZE), model, batch.x, batch.y)])
+        return functional.cross_entropy(model(pairs), batch.y.repeat(2))
 
     def stages(self, model: nn.Module, workshop: Workshop) -> list[Stage]:
         assert isinstance(model, MaskedAdaptiveEnsemble)

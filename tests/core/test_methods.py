@@ -31,6 +31,15 @@ def test_the_more_specific_profile_wins():
     assert (Child.create("quick").steps, Child.create("quick").rate) == (2, 9.0)
 
 
+def test_an_added_setting_enters_keys_only_when_it_is_used():
+    class Later(Parent):
+        noise: float = 0.0
+        added_settings = ("noise",)
+
+    assert Later(steps=5).keyed_settings() == Parent(steps=5).keyed_settings() == Parent(steps=5).settings()
+    assert Later(noise=0.1).keyed_settings() == Parent().settings() | {"noise": 0.1}
+
+
 def test_settings_as_typed():
     assert Parent.create(steps="7", rate="8/255", fast="True", mode="b") == Parent(
         steps=7, rate=8 / 255, fast=True, mode="b"

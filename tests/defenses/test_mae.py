@@ -13,6 +13,7 @@ from rvbench.defenses.mae.losses import contrastive_loss, reconstruction_loss, s
 from rvbench.defenses.mae.model import visible_patches
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.training.data import Split
+from rvbench.defenses.training.stage import Batch
 from rvbench.defenses.training.trainer import Trainer
 
 TASK, CPU = Task(1, 16, 16, 4), torch.device("cpu")
@@ -157,6 +158,15 @@ def test_each_stage_moves_only_its_own_parts(settings, tmp_path):
     encoders = {"clean_encoder", "adversarial_encoder"}
     fine_tuned = {"head"} if settings.get("frozen_encoders", True) else {"head", *encoders}
     assert moved == [{"guide"}, {"detector"}, {"decoder", *encoders}, fine_tuned]
+
+
+def test_untargeted_fine_tuning_examples_raise_the_loss_more():
+    model, (x, y) = rvbench.load_defense("mae_ens", no_train=True), open_dataset("fashion-mini").test[:200]
+    batch, losses = Batch(x, y, 0, 0, 1, 0.0, 0.0), {}
+    for attack in ("least_likely", "untargeted"):
+        torch.manual_seed(0)
+        losses[attack] = defenses["mae_ens"](finetune_attack=attack).finetuning_loss(model, batch)
+    assert losses["untargeted"] > 1.1 * losses["least_likely"]
 
 
 def test_the_shipped_detector_separates_clean_from_attacked_images():
