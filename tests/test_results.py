@@ -1,5 +1,6 @@
 """The committed tables are what the committed records render to, and they show what each method is for."""
 
+import shutil
 from itertools import product
 
 import pytest
@@ -42,6 +43,14 @@ def test_cascade_is_never_weaker_than_pgd():
 def test_the_records_are_of_the_shipped_weights():
     recorded = {(run["defense"], run["provenance"]["weights_sha256"]) for run in Store(BOARD).all("runs")}
     assert recorded == {(name, tensor_digest(tensors_of(load_defense(name)))) for name in defenses.names()}
+
+
+def test_the_committed_records_still_answer_their_command(tmp_path):
+    """A new setting must not change a key, or users' stores would be run again and list each model twice."""
+    shutil.copytree(BOARD, tmp_path / "store")
+    names = ",".join(defenses.names())
+    flags = "--attack", "fgsm,pgd,cascade", "--eps", "8/255,0.1", "--n", 500, "--results", tmp_path / "store"
+    assert " 0 job(s) left" in cli("run", "--defense", names, *flags, "--dry-run").stdout
 
 
 def test_adversarial_training_beats_standard_by_20_points():
@@ -114,7 +123,7 @@ def test_the_papers_tables_are_rendered_from_the_packaged_records(paper, table_f
 
 @pytest.mark.parametrize(
     ("dataset", "name"),
-    [*product(FULL_DATA, ["acn", "vanilla"]), *product(["cifar10"], ["acn_advt", "vanilla_advt"])],
+    [*product(FULL_DATA, ["acn", "vanilla"]), *product(["cifar10"], ["acn_advt", "vanilla_advt", "mae_ens", "pgd_at"])],
 )
 def test_the_shipped_small_weights_are_those_of_the_tables(dataset, name):
     if not FULL_DATA[dataset].is_dir():
@@ -123,6 +132,11 @@ def test_the_shipped_small_weights_are_those_of_the_tables(dataset, name):
     digest = tensor_digest(tensors_of(model))
     record = next(run for run in Store(RESULTS).all("runs") if run["provenance"]["weights_sha256"] == digest)
     test = open_dataset(dataset, FULL_DATA[dataset]).test
-    x, y = test.subset(torch.randperm(len(test), generator=torch.Generator().manual_seed(0))[: record["n"]])[:]
-    # Room for an image or two that another processor rounds differently.
-    assert (model(x).argmax(1) == y).float().mean().item() == pytest.approx(record["clean_accuracy"], abs=0.002)
+    if name not in ("mae_ens", "pgd_at"):  # the ACN paper samples its test images
+        test = test.subset(torch.randperm(len(test), generator=torch.Generator().manual_seed(0)))
+    x, y = test[: record["n"]]
+    # Room for other masks, or for an image or two that another processor rounds differently.
+    draws, room = (10, 0.025) if name == "mae_ens" else (1, 2 / record["n"])
+    torch.manual_seed(0)
+    right = torch.stack([model(x).argmax(1) == y for _ in range(draws)])
+    assert right.float().mean().item() == pytest.approx(record["clean_accuracy"], abs=room)
