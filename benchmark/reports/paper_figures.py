@@ -29,7 +29,7 @@ def draw(results: Results, exhibit: Exhibit, path: Path) -> bool:
         return False
     figure = Figure(layout="constrained")
     remark = _DRAWINGS[exhibit.drawing](figure, results, cells, observed)
-    lines = [f"{exhibit.title}: measured on {scale_label(results, cells)}.", remark]
+    lines = [f"{exhibit.title}: measured on {scale_label(results, dict(observed))}.", remark]
     if not all(map(results.record, exhibit.jobs(results.scale))):
         lines.append(f"Parts have not been run: {results.paper.command(exhibit, results.scale)}")
     width = int(13 * figure.get_figwidth())

@@ -16,6 +16,7 @@ from rvbench.papers.experiment import chosen_exhibits, load_papers
 from rvbench.papers.results import Value, _detection
 from rvbench.records.detection import Readings, detection_fields
 from rvbench.records.store import Store
+from rvbench.reports import paper_figures
 
 TEXTS = {"mae": "masked-adaptive-ensemble.txt", "acn": "acn-ensembles.txt"}
 
@@ -176,6 +177,15 @@ def test_tables_and_figures_need_no_torch(store, tmp_path):
     subprocess.run([sys.executable, "-c", code], check=True)
     tables = {f"{paper}.{suffix}" for paper in TEXTS for suffix in ("md", "tex", "csv")}
     assert {file.name for file in (tmp_path / "out").iterdir()} == tables | {"mae-figure-4.png", "mae-figure-6.png"}
+
+
+def test_a_figure_names_only_the_datasets_that_were_measured(store, monkeypatch):
+    fill(store, "mae", "Figure 4", lambda job: first_right(40) if job.dataset == "cifar10" else None)
+    captions = []
+    monkeypatch.setattr(paper_figures, "save_figure", lambda figure, path: captions.append(figure.get_suptitle()))
+    cli("tables", "mae", "--output", "out")
+    (caption,) = captions
+    assert "measured on cifar10, profile" in caption and "Parts have not been run" in caption
 
 
 def test_mistakes_name_their_cure():
