@@ -14,7 +14,7 @@ from rvbench.defenses.base import Defense
 from rvbench.defenses.training.trainer import Position, Trainer
 
 # Not `head`: it changes the random draws behind all the initial weights.
-LAST_STAGE_SETTINGS = {"mae_ens": ("mask_ratio", "fusion")}
+LAST_STAGE_SETTINGS = {"mae_ens": ("mask_ratio", "fusion", "frozen_encoders", "finetune_attack")}
 
 
 class LastStageTrainer(Trainer):
@@ -25,9 +25,11 @@ class LastStageTrainer(Trainer):
 
     def train(self, label: str = "training") -> nn.Module:
         base, last = zoo.obtain(self.base, self.device), self.stages[-1]
-        untrained = copy.deepcopy(last.trains.state_dict())
+        # The variant's last stage may train more than the base's did, and starts those parts from the base.
+        finished_last = self.base.defense.stages(self.model, self.workshop)[-1].trains
+        untrained = copy.deepcopy(finished_last.state_dict())
         self.model.load_state_dict(base.model.state_dict())
-        last.trains.load_state_dict(untrained)
+        finished_last.load_state_dict(untrained)
         history = [entry for entry in base.description["history"] if entry["stage"] != last.name]
         self.position = Position(stage=len(self.stages) - 1, history=history)
         return super().train(label)
@@ -47,8 +49,6 @@ class LastStageRecipe(zoo.Recipe):
 
 def sharing_stages(recipe: zoo.Recipe, usual: Defense) -> zoo.Recipe:
     """The same weights by the shortest way. `usual` is the defense as its profile has it."""
-    if not getattr(recipe.defense, "frozen_encoders", True):
-        return recipe  # the base's last stage has overwritten what the earlier ones made
     restored = {name: getattr(usual, name) for name in LAST_STAGE_SETTINGS.get(recipe.name, ())}
     base = replace(recipe, defense=replace(recipe.defense, **restored))
     if base.defense == recipe.defense:

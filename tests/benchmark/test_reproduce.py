@@ -79,21 +79,20 @@ def test_mistakes_are_refused_before_any_work():
     assert "not both" in refusal(*quick, "--workers", 2, "--ray-address", "local")
 
 
-def test_starting_from_the_earlier_stages_gives_the_same_weights():
+@pytest.mark.parametrize(
+    "variant",
+    [{"mask_ratio": 0.7, "fusion": "average"}, {"frozen_encoders": False, "finetune_attack": "untargeted"}],
+)
+def test_starting_from_the_earlier_stages_gives_the_same_weights(variant):
     data, cpu = open_dataset("fashion-mini"), torch.device("cpu")
     tiny = {f"{stage}_epochs": 1 for stage in ("guide", "detector", "pretrain", "finetune")}
-    tiny |= {"train_size": 32, "batch_size": 16, "validation_size": 8, "mask_ratio": 0.7, "fusion": "average"}
+    tiny |= {"train_size": 32, "batch_size": 16, "validation_size": 8, **variant}
     recipe = replace(recipe_for("mae_ens", data, "quick", tiny), test_accuracy=lambda model: {})
     short = sharing_stages(recipe, defenses["mae_ens"].create("quick", "fashion"))
     assert isinstance(short, LastStageRecipe) and short.key == recipe.key != short.base.key
     reused, scratch = zoo.obtain(short, cpu), zoo.obtain(recipe, cpu, retrain=True)
     torch.testing.assert_close(reused.model.state_dict(), scratch.model.state_dict(), rtol=0, atol=0)
     assert reused.description["history"] == scratch.description["history"]
-
-
-def test_encoders_that_fine_tuning_has_moved_are_not_reused():
-    recipe = recipe_for("mae_ens", open_dataset("fashion-mini"), "quick", {"mask_ratio": 0.7, "frozen_encoders": False})
-    assert sharing_stages(recipe, defenses["mae_ens"].create("quick", "fashion")) is recipe
 
 
 def test_guided_grad_cam_agrees_with_autograd():
