@@ -135,7 +135,7 @@ def planned(name: str, recipe: zoo.BaseRecipe, subject: Callable[[Any], Subject 
 
 
 def _in_memory(images: Images) -> Split:
-    return Split(images.read(torch.arange(len(images))), images.labels)
+    return Split(images.pixels, images.labels)
 
 
 def _test_accuracy(images: Images, model: nn.Module) -> dict[str, Any]:

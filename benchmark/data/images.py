@@ -58,6 +58,11 @@ class Images:
         return self.subset(stratified_order(self.labels, seed)[:n].sort().values)
 
     @cached_property
+    def pixels(self) -> Tensor:
+        """All that `read` gives. It is kept because every training and estimate asks for it, and decoding is slow."""
+        return self.read(torch.arange(len(self)))
+
+    @cached_property
     def digest(self) -> str:
         """Of the pixels and labels, whichever way they were stored."""
         hasher = hashlib.sha256(repr(tuple(self.shape)).encode())

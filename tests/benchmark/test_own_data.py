@@ -15,6 +15,7 @@ from torchvision.datasets import ImageFolder
 
 import rvbench
 from helpers import Linear, cli_json, refusal
+from rvbench.catalogue import recipe_for
 from rvbench.core.errors import UserError
 from rvbench.data import as_images, limits, open_dataset
 from rvbench.data.images import TensorImages
@@ -416,6 +417,15 @@ def test_train_and_run_hold_out_the_same_images():
     for defense in ((*TINY, "--no-train"), ("--defense", "standard", "--weights", trained["weights"])):
         [run] = cli_json("run", *defense, "--dataset", "set", "--attack", "fgsm")
         assert (run["dataset"], run["n"], run["clean_accuracy"]) == (trained["dataset"], 4, trained["clean_accuracy"])
+
+
+def test_training_files_are_not_decoded_again_for_each_model(monkeypatch):
+    write_folders("set")
+    dataset = open_dataset("set").with_training_set()
+    first, second = (recipe_for(name, dataset, "quick", {}) for name in ("standard", "pgd_at"))
+    decoded = first.training_images()
+    monkeypatch.setattr(Image, "open", lambda *_, **__: pytest.fail("a file was decoded again"))
+    assert len(decoded.x) == 20 and torch.equal(second.training_images().x, decoded.x)
 
 
 def test_saved_examples_are_lossless_and_give_the_same_figure():
