@@ -21,6 +21,7 @@ RESULTS = ROOT / "results"
 BOARD = RESULTS / "quick"
 REPORT = (RESULTS / "README.md").read_text()
 FULL_DATA = {"cifar10": SHARED / "data", "fashion-mnist": DEBIAN}
+MAE_PAPERS_MODELS = "mae_ens", "pgd_at", "trades", "fat", "sub_at", "las_awp", "standard"
 
 
 def test_the_leaderboard_is_rendered_from_its_records():
@@ -99,16 +100,27 @@ def test_the_reports_variant_table_is_its_records(attack):
     assert row(attack, *(percent(r["average_transfer_robustness"], r["ci95"]) for r in records)) in REPORT
 
 
+def test_the_reports_fine_tuning_variants_are_their_records():
+    records = list(Store(RESULTS / "variants").all("runs"))
+    assert len(records) == 6
+    for r in records:
+        changes = ", ".join(f"`{key}={str(value).lower()}`" for key, value in sorted(r["defense_changes"].items()))
+        figures = percent(r["clean_accuracy"], r["clean_ci95"]), percent(r["robust_accuracy"], r["ci95"])
+        assert row(changes or "None", *figures) in REPORT
+
+
 def test_the_headline_table_is_part_of_the_leaderboard():
     shown = [line for line in (ROOT / "README.md").read_text().splitlines() if line.startswith("| `")]
+    attack = "autoattack (averaged=False)"
     measured = {
         row(
             f"`{r['defense']}`",
             percent(r["clean_accuracy"], r["clean_ci95"]),
-            f"{100 * r['attacks']['pgd']:.1f}",
+            f"{100 * r['attacks'][attack]:.1f}",
             percent(r["robust_accuracy"], r["ci95"]),
         )
-        for r in cli_json("leaderboard", "--results", BOARD, "--eps", "8/255")
+        for r in cli_json("leaderboard", "--results", RESULTS, "--eps", "8/255")
+        if r["dataset"] == "cifar10" and attack in r["attacks"]
     }
     assert shown and set(shown) <= measured
 
@@ -123,7 +135,7 @@ def test_the_papers_tables_are_rendered_from_the_packaged_records(paper, table_f
 
 @pytest.mark.parametrize(
     ("dataset", "name"),
-    [*product(FULL_DATA, ["acn", "vanilla"]), *product(["cifar10"], ["acn_advt", "vanilla_advt", "mae_ens", "pgd_at"])],
+    [*product(FULL_DATA, ["acn", "vanilla"]), *product(["cifar10"], ["acn_advt", "vanilla_advt", *MAE_PAPERS_MODELS])],
 )
 def test_the_shipped_small_weights_are_those_of_the_tables(dataset, name):
     if not FULL_DATA[dataset].is_dir():
@@ -132,7 +144,7 @@ def test_the_shipped_small_weights_are_those_of_the_tables(dataset, name):
     digest = tensor_digest(tensors_of(model))
     record = next(run for run in Store(RESULTS).all("runs") if run["provenance"]["weights_sha256"] == digest)
     test = open_dataset(dataset, FULL_DATA[dataset]).test
-    if name not in ("mae_ens", "pgd_at"):  # the ACN paper samples its test images
+    if name not in MAE_PAPERS_MODELS:  # the ACN paper samples its test images
         test = test.subset(torch.randperm(len(test), generator=torch.Generator().manual_seed(0)))
     x, y = test[: record["n"]]
     # Room for other masks, or for an image or two that another processor rounds differently.

@@ -99,7 +99,7 @@ def test_missing_weights_are_trained_once_and_never_silently():
 
 
 def test_bad_weight_files_are_named_as_such(tmp_path):
-    (shipped,) = zoo.SHIPPED.glob("standard-*")
+    shipped = min(zoo.SHIPPED.glob("standard-*"))
     whole = shipped.read_bytes()
     flipped = bytearray(whole)
     flipped[-100] ^= 1
