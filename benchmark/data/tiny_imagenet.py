@@ -30,7 +30,7 @@ def open_tiny_imagenet(data_dir: Path | None) -> Dataset:
             ) from None
         return FileImages(list(rows), list(rows.values()), SHAPE)
 
-    return Dataset("tiny-imagenet", lambda: load(False), lambda: load(True), class_names=class_names)
+    return Dataset("tiny-imagenet", lambda: load(False), lambda: load(True), "tiny-imagenet", class_names)
 
 
 def _training_rows(folder: Path, ids: list[str]) -> dict[Path, int]:

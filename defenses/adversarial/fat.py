@@ -33,7 +33,11 @@ class FastTraining(AdversarialTraining):
     warmup: float = 0.5
     attack_step_size: float = FAST_STEP_SIZE  # as a fraction of train_eps
 
-    profiles: ClassVar[Profiles] = {"quick": {"epochs": 30}, "small": {"epochs": 12}}
+    profiles: ClassVar[Profiles] = {
+        "quick": {"epochs": 30},
+        "small": {"epochs": 12},
+        "small/tiny-imagenet": {"warmup": 0.1},  # under the slower rise, the model settles on a constant output
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -20,6 +20,7 @@ from PIL import Image
 from torchvision.datasets import CIFAR10, CIFAR100, FashionMNIST
 
 from helpers import DEBIAN, SHARED, needs_shared
+from rvbench.catalogue import recipe_for
 from rvbench.core.errors import UserError
 from rvbench.data import cifar, download, open_dataset, tiny_imagenet
 
@@ -201,6 +202,7 @@ def test_tiny_imagenet_from_its_archive(served, tmp_path, monkeypatch):
         x, y = dataset.test[:]
         assert torch.equal(x, torch.tensor([128, 255]).view(2, 1, 1, 1).expand(2, 3, 64, 64) / 255)
         assert (y.tolist(), dataset.train.labels.tolist(), dataset.class_names) == ([1, 0], [0, 1], ["frog", "cat"])
+        assert recipe_for("fat", dataset, "small", {}).defense.warmup == 0.1
     (root / "val" / "images" / "val_1.JPEG").unlink()
     with pytest.raises(UserError, match="val_1"):
         open_dataset("tiny-imagenet", root).load_test()
