@@ -3,10 +3,10 @@
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import torch
 from filelock import FileLock, Timeout
@@ -76,6 +76,9 @@ class BaseRecipe(Generic[Loaded]):
     def existing_file(self) -> Path | None:
         """Shipped weights come first, so that a figure does not depend on what a cache happens to hold."""
         return next((path for path in (self.shipped_path, self.cached_path) if path.exists()), None)
+
+    def with_images(self, training_images: Callable[[], Split]) -> Self:
+        return replace(self, training_images=training_images)
 
     def trainer_of(self, defense: Defense, device: torch.device) -> Trainer:
         return Trainer(defense, self.task, self.training_images(), self.cached_path.with_suffix(""), device)

@@ -82,6 +82,10 @@ class TensorImages(Images):
     def read(self, rows: Tensor) -> Tensor:
         return self.x[rows]
 
+    @cached_property
+    def pixels(self) -> Tensor:
+        return self.x
+
 
 class Subset(Images):
     def __init__(self, whole: Images, rows: Tensor) -> None:

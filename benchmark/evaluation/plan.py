@@ -11,12 +11,13 @@ import torch
 from tqdm import tqdm
 
 from rvbench.core.errors import UserError
-from rvbench.core.files import atomic_write
 from rvbench.core.progress import progress_bar
-from rvbench.defenses import defenses, zoo
+from rvbench.defenses import zoo
+from rvbench.defenses.training.data import Split
 from rvbench.evaluation.entrant import Conditions, Entrant, entered
 from rvbench.evaluation.subject import Subject
-from rvbench.execution.pool import Job, OnPass, WorkerError
+from rvbench.evaluation.training_job import training_job
+from rvbench.execution.pool import Job, WorkerError
 from rvbench.execution.workers import Workers
 from rvbench.records.store import Store
 
@@ -47,6 +48,7 @@ class Plan(ExitStack):
     store: Store
     workers: Workers
     _trainings: dict[Path, list[Callable[[Exception | None], object]]] = field(default_factory=dict)
+    _training_sets: dict[str, Callable[[], Split]] = field(default_factory=dict)  # by digest
     _expected_passes: int = 0
     _bar: tqdm | None = None
 
@@ -99,15 +101,8 @@ class Plan(ExitStack):
                 follower(error)
 
         if path not in self._trainings:
-            self._pool.submit(
-                Job(
-                    function=_train,
-                    work=(subject.recipe, device),
-                    keep=lambda contents: _cache(path, contents),
-                    then=lambda _: ended(None),
-                    failed=ended,
-                )
-            )
+            images = self._training_sets.setdefault(subject.recipe.training_digest, subject.recipe.training_images)
+            self._pool.submit(training_job(subject.recipe, images, device, ended))
         self._trainings.setdefault(path, []).append(follow)
 
     def expect(self, passes: int) -> None:
@@ -135,18 +130,3 @@ class Plan(ExitStack):
             (job.failed if isinstance(outcome, Exception) else job.then)(outcome)
 
         self._pool.submit(replace(job, on_pass=advance, then=ended, failed=ended))
-
-
-def _train(work: tuple[zoo.BaseRecipe, torch.device], _: OnPass) -> bytes:
-    """The weight file. Checkpoints stay in the cache of the machine that trains."""
-    recipe, device = work
-    if isinstance(recipe, zoo.Recipe) and recipe.name not in defenses.names():
-        defenses.register(recipe.name)(type(recipe.defense))  # a plug-in that this worker has only been sent
-    zoo.obtain(recipe, device)
-    return (recipe.cached_path if recipe.cached_path.exists() else recipe.shipped_path).read_bytes()
-
-
-def _cache(path: Path, contents: bytes) -> None:
-    if not path.exists() or path.read_bytes() != contents:
-        with atomic_write(path) as file:
-            file.write(contents)

@@ -53,7 +53,7 @@ class Processes(RemotePool):
                     return None
                 process = self._own_worker()
             try:
-                return _exchange(process, pickle.dumps(request), on_pass)
+                return _exchange(process, request, on_pass)
             except (EOFError, OSError, pickle.UnpicklingError):
                 status = _reap(process)
             if not self._closed:
@@ -75,9 +75,9 @@ class Processes(RemotePool):
         return self._own.process
 
 
-def _exchange(process: subprocess.Popen, request: bytes, on_pass: OnPass) -> Any:
+def _exchange(process: subprocess.Popen, request: object, on_pass: OnPass) -> Any:
     assert process.stdin and process.stdout
-    pickle.dump(request, process.stdin)
+    pickle.dump(pickle.dumps(request), process.stdin)  # as bytes, which the worker can receive before it has torch
     process.stdin.flush()
     while True:
         kind, value = pickle.load(process.stdout)

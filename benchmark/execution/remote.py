@@ -18,7 +18,7 @@ from rvbench.core.progress import show_progress
 from rvbench.execution.parcels import Parcel, pack
 from rvbench.execution.pool import Job, OnPass, Pool, WorkerError, finished
 
-_KEPT_MODELS = 2  # a shard's model and its source
+_KEPT_VALUES = 2  # a shard's model and its source
 
 _opened: dict[str, Any] = {}
 
@@ -54,7 +54,10 @@ class RemotePool(Pool):
 
 
 def perform(order: Order, reused: dict[str, Parcel], on_pass: OnPass, on_line: Callable[[str], object]) -> Any:
-    """The job's result, or its error in a form that the driver can always unpickle."""
+    """The job's result, or its error in a form that the driver can always unpickle.
+
+    It empties `reused`, so that a training set is not held both packed and opened.
+    """
     if order.versions != _versions():
         return UserError(f"A worker has {_versions()}, but this machine has {order.versions}. Install the same on all.")
     keep_freed_memory()
@@ -62,7 +65,7 @@ def perform(order: Order, reused: dict[str, Parcel], on_pass: OnPass, on_line: C
     torch.set_num_threads(order.threads)
     try:
         with redirect_stderr(_Lines(on_line)):
-            values = {name: _open_once(parcel) for name, parcel in reused.items()}
+            values = {name: _open_once(reused.pop(name)) for name in list(reused)}
             function, work = order.call.open()
             return function(replace(work, **values) if values else work, on_pass)
     except UserError as error:
@@ -75,7 +78,7 @@ def perform(order: Order, reused: dict[str, Parcel], on_pass: OnPass, on_line: C
 
 def _open_once(parcel: Parcel) -> Any:
     _opened[parcel.key] = _opened.pop(parcel.key) if parcel.key in _opened else parcel.open()
-    for key in list(_opened)[:-_KEPT_MODELS]:
+    for key in list(_opened)[:-_KEPT_VALUES]:
         del _opened[key]
     return _opened[parcel.key]
 

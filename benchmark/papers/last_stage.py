@@ -4,13 +4,16 @@ Every stage is seeded by its own name, so the result is the one that training fr
 """
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from typing import Self
 
 import torch
 from torch import nn
 
 from rvbench.defenses import zoo
 from rvbench.defenses.base import Defense
+from rvbench.defenses.training.data import Split
 from rvbench.defenses.training.trainer import Position, Trainer
 
 # Not `head`: it changes the random draws behind all the initial weights.
@@ -42,6 +45,9 @@ class LastStageTrainer(Trainer):
 @dataclass(frozen=True, kw_only=True)
 class LastStageRecipe(zoo.Recipe):
     base: zoo.Recipe
+
+    def with_images(self, training_images: Callable[[], Split]) -> Self:
+        return replace(self, training_images=training_images, base=self.base.with_images(training_images))
 
     def trainer(self, device: torch.device) -> Trainer:
         return LastStageTrainer(self, device)

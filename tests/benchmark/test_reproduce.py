@@ -90,6 +90,7 @@ def test_starting_from_the_earlier_stages_gives_the_same_weights(variant):
     recipe = replace(recipe_for("mae_ens", data, "quick", tiny), test_accuracy=lambda model: {})
     short = sharing_stages(recipe, defenses["mae_ens"].create("quick", "fashion"))
     assert isinstance(short, LastStageRecipe) and short.key == recipe.key != short.base.key
+    assert short.with_images(None).base.training_images is None  # or they would travel to a worker twice
     reused, scratch = zoo.obtain(short, cpu), zoo.obtain(recipe, cpu, retrain=True)
     torch.testing.assert_close(reused.model.state_dict(), scratch.model.state_dict(), rtol=0, atol=0)
     assert reused.description["history"] == scratch.description["history"]

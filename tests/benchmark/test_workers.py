@@ -61,6 +61,23 @@ def test_one_worker_trains_and_attacks_as_this_process_does(script, run, monkeyp
     assert verdicts("results") == verdicts("here")  # the keys cover the weights
 
 
+def test_trainings_on_one_dataset_share_one_copy_of_its_images(monkeypatch):
+    orders, shared, send = [], [], processes.Processes.send
+
+    def watched(self, order, reused, on_pass):
+        if "images" in reused:
+            orders.append(order)
+            shared.append(reused["images"])
+        return send(self, order, reused, on_pass)
+
+    monkeypatch.setattr(processes.Processes, "send", watched)
+    brief = "--set", "epochs=1", "--set", "train_size=64", "--set", "validation_size=8"
+    records = cli_json("run", "--defense", "standard,fat", *brief, "--attack", "fgsm", "--n", 8, "--workers", 1)
+    assert len(records) == len(orders) == 2
+    assert shared[0] is shared[1]
+    assert all(len(order.call.contents) < 10_000 * 28 * 28 < len(shared[0].contents) for order in orders)
+
+
 def test_two_workers_and_ctrl_c(script, run):
     """While one worker hangs in the first shard, the other finishes the rest of its cell."""
     script.order("hang-1")
