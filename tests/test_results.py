@@ -62,6 +62,11 @@ def test_adversarial_training_beats_standard_by_20_points():
         assert robust[name] >= robust["standard"] + 0.2
 
 
+@pytest.mark.parametrize("paper", ["mae", "acn"])
+def test_every_cell_and_claim_is_measured(paper):
+    assert "not run" not in (RESULTS / "reports" / "small" / f"{paper}.md").read_text().lower()
+
+
 def test_dverge_and_trs_transfer_less_than_vanilla():
     records = {r["ensemble"]: r for r in Store(BOARD).all("transfers") if (r["attack"], r["eps"]) == ("pgd", 0.1)}
     assert min(records[name]["ci95"][0] for name in ("dverge", "trs")) > records["vanilla"]["ci95"][1]
