@@ -12,7 +12,7 @@ from rvbench.core.target import Target
 from rvbench.core.threat import Ball, per_image
 
 
-class Reading(NamedTuple):
+class LossAndMargin(NamedTuple):
     """Per point: the `loss` to raise, and a `margin` that is above 0 exactly where the attack has succeeded."""
 
     loss: Tensor
@@ -20,7 +20,7 @@ class Reading(NamedTuple):
 
 
 # Called with points and their rows in the original batch, which shrinks as points succeed.
-Objective = Callable[[Tensor, Tensor], Reading]
+Objective = Callable[[Tensor, Tensor], LossAndMargin]
 
 
 class Search(NamedTuple):
@@ -35,21 +35,21 @@ class Search(NamedTuple):
 def expected_loss(target: Target, y: Tensor, loss: Loss = cross_entropy, draws: int = 1) -> Objective:
     """`loss` on the target's logits, averaged over `draws` if it is randomised (EOT)."""
 
-    def objective(points: Tensor, rows: Tensor) -> Reading:
+    def objective(points: Tensor, rows: Tensor) -> LossAndMargin:
         logits = target.draws(points, draws)
-        return Reading(loss(logits, y[rows]).mean(0), margin(logits.detach(), y[rows]).mean(0))
+        return LossAndMargin(loss(logits, y[rows]).mean(0), margin(logits.detach(), y[rows]).mean(0))
 
     return objective
 
 
-def input_gradient(objective: Objective, points: Tensor, rows: Tensor | None = None) -> tuple[Tensor, Reading]:
+def input_gradient(objective: Objective, points: Tensor, rows: Tensor | None = None) -> tuple[Tensor, LossAndMargin]:
     """Zero where the model gives no gradient or a NaN, so that a point never turns into NaN."""
     points = points.detach().requires_grad_()
     with torch.enable_grad():
         loss, margins = objective(points, torch.arange(len(points), device=points.device) if rows is None else rows)
         gradient = torch.autograd.grad(loss.sum(), points, allow_unused=True)[0] if loss.requires_grad else None
-    reading = Reading(loss.detach(), margins.detach())
-    return torch.zeros_like(points) if gradient is None else gradient.nan_to_num(0.0), reading
+    current = LossAndMargin(loss.detach(), margins.detach())
+    return torch.zeros_like(points) if gradient is None else gradient.nan_to_num(0.0), current
 
 
 def ascend(
@@ -92,11 +92,11 @@ def search(
 
     for step in range(len(step_sizes) + 1):
         if step < len(step_sizes):
-            gradient, reading = input_gradient(objective, points, rows)
+            gradient, current = input_gradient(objective, points, rows)
         else:
             with torch.no_grad():
-                reading = objective(points, rows)
-        loss, margins = reading.loss.float(), reading.margin.float()
+                current = objective(points, rows)
+        loss, margins = current.loss.float(), current.margin.float()
         if step == 0:
             first_loss = loss
         best_loss[rows] = torch.fmax(best_loss[rows], loss)

@@ -4,7 +4,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from rvbench.attacks.ascent import Reading, expected_loss, search
+from rvbench.attacks.ascent import LossAndMargin, expected_loss, search
 from rvbench.attacks.base import Attack, attacks
 from rvbench.attacks.losses import margin
 from rvbench.core.method import Profiles
@@ -56,7 +56,7 @@ class OrthogonalPGD(Attack):
     def expected_passes(self, target: Target) -> int:
         return self.steps * (self.draws if target.randomized else 2 if isinstance(target.model, Guarded) else 1)
 
-    def _reading(self, target: Target, y: Tensor, points: Tensor, rows: Tensor) -> Reading:
+    def _reading(self, target: Target, y: Tensor, points: Tensor, rows: Tensor) -> LossAndMargin:
         """A loss whose gradient is the step to take, and a rank that favours the quietest misclassified point."""
         draws = [target.guarded(points, surrogate=True) for _ in range(self.draws if target.randomized else 1)]
         fooling = torch.stack([margin(logits, y[rows]) for logits, _ in draws]).mean(0)
@@ -70,7 +70,7 @@ class OrthogonalPGD(Attack):
         is_fooled = real_fooling > self.confidence
         followed = torch.where(is_fooled, quiet, fooling)
         if self.selective or not torch.is_grad_enabled():
-            return Reading(followed, rank)
+            return LossAndMargin(followed, rank)
         spared = torch.where(is_fooled, fooling, quiet)
         step = without_component(_gradient(followed, points), _gradient(spared, points))
-        return Reading((points * step).sum((1, 2, 3)), rank)
+        return LossAndMargin((points * step).sum((1, 2, 3)), rank)

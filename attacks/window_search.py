@@ -3,7 +3,7 @@ from torch import Tensor
 
 from rvbench.attacks.base import Attack, attacks
 from rvbench.attacks.cascade.board import Board
-from rvbench.attacks.cascade.views import Sight, View, plain_view
+from rvbench.attacks.cascade.views import Outputs, View, plain_view
 from rvbench.attacks.cascade.windows import shrinking_areas, stripes, window_search
 from rvbench.core.seeds import draw_seed, seeded
 from rvbench.core.target import Target
@@ -35,13 +35,13 @@ class WindowSearch(Attack):
     def _on_fixed_draws(self, target: Target) -> View:
         seed, plain = draw_seed(), plain_view(target)
 
-        def look(points: Tensor, draws: int) -> Sight:
+        def forward(points: Tensor, draws: int) -> Outputs:
             with seeded(seed):
-                _, logits, alarm = plain.look(points, self.draws)
+                _, logits, alarm = plain.forward(points, self.draws)
             mean = logits.mean(0, keepdim=True)
-            return Sight(mean, mean, None if alarm is None else alarm.mean(0, keepdim=True))
+            return Outputs(mean, mean, None if alarm is None else alarm.mean(0, keepdim=True))
 
-        return View(look)
+        return View(forward)
 
     def expected_passes(self, target: Target) -> int:
         return self.queries * (self.draws if target.randomized else 1)

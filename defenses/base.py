@@ -15,8 +15,8 @@ from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 from rvbench.defenses.networks import network
 from rvbench.defenses.networks.layers import Task
-from rvbench.defenses.training.optimizers import Descent, OptimizerName, ScheduleName
-from rvbench.defenses.training.stage import Batch, Stage, Workshop
+from rvbench.defenses.training.optimizers import OptimizerConfig, OptimizerName, ScheduleName
+from rvbench.defenses.training.stage import Batch, Stage, TrainingContext
 from rvbench.defenses.training.validation import accuracy
 
 
@@ -44,7 +44,7 @@ class Defense(Method):
         """The untrained model."""
         raise NotImplementedError
 
-    def stages(self, model: nn.Module, workshop: Workshop) -> list[Stage]:
+    def stages(self, model: nn.Module, workshop: TrainingContext) -> list[Stage]:
         raise NotImplementedError
 
     def gains_from_cpu_bfloat16(self) -> bool:
@@ -96,8 +96,8 @@ class LossDefense(Defense):
     def validate(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         return accuracy(model)(x, y)
 
-    def descent(self) -> Descent:
-        return Descent(
+    def descent(self) -> OptimizerConfig:
+        return OptimizerConfig(
             optimizer=self.optimizer,
             lr=self.lr,
             weight_decay=self.weight_decay,
@@ -119,7 +119,7 @@ class LossDefense(Defense):
             keep_best=self.keep_best,
         )
 
-    def stages(self, model: nn.Module, workshop: Workshop) -> list[Stage]:
+    def stages(self, model: nn.Module, workshop: TrainingContext) -> list[Stage]:
         return [self.stage(model)]
 
     def gains_from_cpu_bfloat16(self) -> bool:

@@ -148,7 +148,7 @@ class Command:
 
     def __init__(self, *arguments, prepare=None, **environment):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["rvbench.commands.run", "rvbench.commands.train", "torch._dynamo", "pytest"])
+        context.set_forkserver_preload(["rvbench.api.run", "rvbench.api.train", "torch._dynamo", "pytest"])
         self.output = str(Path(f"command-{time.monotonic_ns()}").resolve())
         environment = {**os.environ, **{name: str(value) for name, value in environment.items()}}
         self.process = context.Process(

@@ -12,7 +12,7 @@ from rvbench.core.fingerprint import tensor_digest
 from rvbench.data import open_dataset
 from rvbench.defenses import defenses
 from rvbench.defenses.detectors import detectors
-from rvbench.evaluation.subject import tensors_of
+from rvbench.models.named import tensors_of
 from rvbench.records.store import Store
 from rvbench.reports.papers import FORMATS
 from rvbench.reports.tables import percent

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.adaptive.standings import Standings
-from rvbench.attacks.ascent import Objective, Reading, cosine_steps, search
+from rvbench.attacks.ascent import LossAndMargin, Objective, cosine_steps, search
 from rvbench.attacks.base import Attack, attacks
 from rvbench.attacks.losses import cross_entropy, logit_of, margin, rivals, targeted_margin, without_class
 from rvbench.core.errors import UserError
@@ -38,15 +38,15 @@ class MORA(Attack):
         self.require_positive("steps", "draws")
 
     def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
-        panel, standings = Panel.of(target, x, self.draws), Standings(target, x)
+        ensemble_view, standings = EnsembleView.of(target, x, self.draws), Standings(target, x)
         with torch.no_grad():
-            wanted = rivals(panel.outputs(x).smooth.mean(0), y, self.targets)
+            wanted = rivals(ensemble_view.outputs(x).smooth.mean(0), y, self.targets)
         runs = [*((beta, None) for beta in BETAS), *((0.5, classes) for classes in wanted.T)]
         for beta, classes in runs:
             if not len(rows := standings.standing()):
                 break
             found = search(
-                panel.objective(y[rows], beta, None if classes is None else classes[rows]),
+                ensemble_view.objective(y[rows], beta, None if classes is None else classes[rows]),
                 threat.around(x[rows], exact=True),
                 threat.random_point(x[rows]),
                 cosine_steps(self.steps, 2.0),
@@ -91,14 +91,14 @@ def mora_loss(members: Tensor, smooth: Tensor, y: Tensor, rule: Rule, beta: floa
     return cross_entropy(blend, y) if wanted is None else targeted_margin(blend, y, wanted)
 
 
-class Outputs(NamedTuple):
+class EnsembleOutputs(NamedTuple):
     members: Tensor  # (M, draws, B, K)
     smooth: Tensor  # (draws, B, K): the ensemble's output, or a differentiable stand-in for it
     decision: Tensor  # (draws, B, K): what the model really answers
 
 
 @dataclass(frozen=True)
-class Panel:
+class EnsembleView:
     """A model as members and a rule that combines them. Without an `ensemble`, it is its own only member."""
 
     target: Target
@@ -107,7 +107,7 @@ class Panel:
     rule: Rule = "logits"
 
     @classmethod
-    def of(cls, target: Target, x: Tensor, draws: int) -> "Panel":
+    def of(cls, target: Target, x: Tensor, draws: int) -> "EnsembleView":
         model = target.model
         if not isinstance(model, Ensemble) or not model.members_classify:
             cause = "Its members are not classifiers" if isinstance(model, Ensemble) else "It is no rvbench.Ensemble"
@@ -125,24 +125,24 @@ class Panel:
         return cls(target, draws, model, next(matching, "voting"))
 
     def objective(self, y: Tensor, beta: float, wanted: Tensor | None) -> Objective:
-        def objective(points: Tensor, rows: Tensor) -> Reading:
+        def objective(points: Tensor, rows: Tensor) -> LossAndMargin:
             members, smooth, decision = self.outputs(points)
             loss = mora_loss(members, smooth, y[rows], self.rule, beta, None if wanted is None else wanted[rows])
-            return Reading(loss.mean(0), margin(decision.detach(), y[rows]).mean(0))
+            return LossAndMargin(loss.mean(0), margin(decision.detach(), y[rows]).mean(0))
 
         return objective
 
-    def outputs(self, x: Tensor) -> Outputs:
+    def outputs(self, x: Tensor) -> EnsembleOutputs:
         target, surrogate = self.target, getattr(self.target.model, "surrogate", None)
         draws = range(self.draws if target.randomized else 1)
         stand_in = torch.stack([target.through(surrogate, x) for _ in draws]) if surrogate else None
         if self.ensemble is None:
             decision = target.draws(x if stand_in is None else x.detach(), self.draws)
             smooth = decision if stand_in is None else stand_in
-            return Outputs(smooth[None], smooth, decision)
+            return EnsembleOutputs(smooth[None], smooth, decision)
         drawn = [_members_and_decision(target, self.ensemble, x) for _ in draws]
         members, decision = torch.stack([each[0] for each in drawn], 1), torch.stack([each[1] for each in drawn])
-        return Outputs(members, self._smooth(members) if stand_in is None else stand_in, decision)
+        return EnsembleOutputs(members, self._smooth(members) if stand_in is None else stand_in, decision)
 
     def _smooth(self, members: Tensor) -> Tensor:
         if self.rule == "logits":

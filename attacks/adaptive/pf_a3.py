@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.adaptive.standings import SAFE_MARGIN, Standings
-from rvbench.attacks.ascent import Reading, cosine_steps, search
+from rvbench.attacks.ascent import LossAndMargin, cosine_steps, search
 from rvbench.attacks.base import Attack, attacks
 from rvbench.attacks.losses import logit_of, margin, rivals, without_class
 from rvbench.core.errors import UserError
@@ -58,7 +58,7 @@ class PFA3(Attack):
             raise UserError(f"The setting floor is a share of the images, so at most 1, not {self.floor}.")
 
     def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
-        return Campaign(self, target, x, y, threat).run()
+        return RestartSchedule(self, target, x, y, threat).run()
 
     def expected_passes(self, target: Target) -> int:
         passes = sum(
@@ -88,7 +88,7 @@ def most_promising(standings: Standings, share: float, floor: int) -> Tensor:
     return rows[nearest_first[: max(floor, int(share * len(rows)))]]
 
 
-class Campaign:
+class RestartSchedule:
     """One attack on one pool of images, with the statistics that steer it."""
 
     def __init__(self, attack: PFA3, target: Target, x: Tensor, y: Tensor, threat: Threat) -> None:
@@ -151,7 +151,7 @@ class Campaign:
     def _restart(self, rows: Tensor, weights: Tensor, start_steps: int, steps: int, *, learn: bool) -> None:
         y, resisted, step = self.y[rows], ~self.standings.fooled[rows], 0
 
-        def objective(points: Tensor, live: Tensor) -> Reading:
+        def objective(points: Tensor, live: Tensor) -> LossAndMargin:
             nonlocal step
             logits = self.target.draws(points, self.draws)
             margins = margin(logits, y[live]).mean(0)
@@ -159,7 +159,7 @@ class Campaign:
                 self.fooled_by_start[rows[live]] |= resisted[live] & (margins > SAFE_MARGIN)
             loss = (weights[live] * logits).sum(-1).mean(0) if step < start_steps else margins
             step, self.gradients = step + 1, self.gradients + len(live)
-            return Reading(loss, margins.detach())
+            return LossAndMargin(loss, margins.detach())
 
         ball, eps = self.threat.around(self.x[rows], exact=True), self.threat.eps
         start = ball.project(ball.x + torch.empty_like(ball.x).uniform_(-eps, eps))

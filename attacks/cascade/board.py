@@ -18,13 +18,13 @@ class Board:
         self.real = real or plain_view(fast_copy(target, x))
         parts = list(target.batches(len(x)))
         with torch.no_grad():
-            sights = [self.real.look(x[part], 1) for part in parts]
-        self.clean_logits = torch.cat([sight.logits[0] for sight in sights])
+            outputs = [self.real.forward(x[part], 1) for part in parts]
+        self.clean_logits = torch.cat([outputs.logits[0] for outputs in outputs])
         self.unit = max(margin(self.clean_logits, y).abs().median().item(), 1e-30)
         # The judge recomputes each margin in another batch, so a success needs some room for rounding.
         self.enough = self.unit * max(1e-4, 4 * torch.finfo(target.dtype).eps)
         self.clean_margin = torch.cat(
-            [success_margin(s, y[p], self.unit)[0] for s, p in zip(sights, parts, strict=True)]
+            [success_margin(s, y[p], self.unit)[0] for s, p in zip(outputs, parts, strict=True)]
         ).float()
         self.point, self.margin = x.clone(), self.clean_margin.clone()
 
@@ -53,7 +53,7 @@ class Board:
 
     @torch.no_grad()
     def measure(self, images: Tensor, points: Tensor) -> Tensor:
-        return success_margin(self.real.look(points, 1), self.y[images], self.unit)[0].float()
+        return success_margin(self.real.forward(points, 1), self.y[images], self.unit)[0].float()
 
     def offer(self, images: Tensor, points: Tensor, margins: Tensor, view: View | None = None) -> None:
         """Keep the points that beat their image's best. An image may appear several times."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rvbench.attacks.ascent import Reading, search
+from rvbench.attacks.ascent import LossAndMargin, search
 from rvbench.attacks.cascade.board import Board
 from rvbench.attacks.losses import rivals
 
@@ -27,14 +27,14 @@ def _grid(shape: torch.Size) -> tuple[int, int, int]:
 def estimated_step(board: Board, image: int) -> None:
     """Fit a linear model around the image's best point, and try the way to that model's optimum for each target."""
     x, point, y, threat = board.x[image, None], board.point[image, None], board.y[image, None], board.threat
-    logits = board.real.look(point, 1).logits[0]
+    logits = board.real.forward(point, 1).logits[0]
     wanted = rivals(logits, y, 9)[0]
     leads = logits[0, wanted] - logits[0, y]
     slopes = _slopes(board, x, point, logits, y, wanted)
 
-    def linear(points: Tensor, rows: Tensor) -> Reading:
+    def linear(points: Tensor, rows: Tensor) -> LossAndMargin:
         predicted = leads[rows] + ((points - point) * slopes[rows]).sum((1, 2, 3))
-        return Reading(predicted, predicted)
+        return LossAndMargin(predicted, predicted)
 
     centres = x.expand_as(slopes).contiguous()
     optima = search(linear, threat.around(centres, exact=True), centres, [1.0, 2.0, 4.0, 8.0], stop_above=math.inf)
@@ -58,7 +58,7 @@ def _slopes(board: Board, x: Tensor, point: Tensor, logits: Tensor, y: Tensor, w
     changes = []
     for part in board.target.batches(len(numbers)):
         probes = torch.where(tile_of == numbers[part].view(-1, 1, 1, 1), point + moves, point)
-        change = board.real.look(probes, 1).logits[0] - logits
+        change = board.real.forward(probes, 1).logits[0] - logits
         changes.append(change[:, wanted] - change[:, y])
     # Each tile's change is shared among its pixels as the least-squares solution would.
     squares = torch.zeros_like(numbers, dtype=x.dtype).index_add_(0, tile_of.flatten(), moves.flatten().square())

@@ -23,7 +23,7 @@ class Pairs:
             parts = (
                 []
                 if same
-                else [view.look(board.x[part], 1).scores.mean(0) for part in board.target.batches(len(board))]
+                else [view.forward(board.x[part], 1).scores.mean(0) for part in board.target.batches(len(board))]
             )
             scores = board.clean_logits if same else torch.cat(parts)
         self.wanted = rivals(scores, board.y, 9 if scores.shape[1] <= 10 else 13)

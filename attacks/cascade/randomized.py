@@ -6,7 +6,7 @@ from torch import Tensor
 from rvbench.attacks.ascent import ascend, cosine_steps
 from rvbench.attacks.cascade.views import (
     ANY_CLASS,
-    Sight,
+    Outputs,
     View,
     candidate_views,
     lead,
@@ -30,7 +30,7 @@ class Tally:
     def __init__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> None:
         self.target, self.x, self.y, self.threat, self.real = target, x, y, threat, plain_view(target)
         with torch.no_grad():
-            self.mean_logits = torch.cat([self.real.look(x[p], 4).logits.mean(0) for p in target.batches(len(x), 4)])
+            self.mean_logits = torch.cat([self.real.forward(x[p], 4).logits.mean(0) for p in target.batches(len(x), 4)])
         self.unit = max(margin(self.mean_logits, y).abs().median().item(), 1e-30)
         self.point, self.wanted = x.clone(), torch.full_like(y, ANY_CLASS)
         self.rating = x.new_full((len(x),), -torch.inf)
@@ -60,7 +60,7 @@ class Tally:
 
     def _rating(self, images: Tensor, points: Tensor, draws: int, seed: int) -> Tensor:
         with seeded(seed):
-            margins = success_margin(self.real.look(points, draws), self.y[images], self.unit).float()
+            margins = success_margin(self.real.forward(points, draws), self.y[images], self.unit).float()
         return margins.mean(0) / margins.std(0).clamp_min(1e-2 * self.unit)
 
 
@@ -98,7 +98,9 @@ def _promising_targets(tally: Tally, view: View, images: Tensor) -> Tensor:
         points = tally.climb(view, images, wanted, tally.x[images], [1.0], 2)
         with torch.no_grad():
             for part in tally.target.batches(len(images), 4):
-                reached[part, column] = lead(view.look(points[part], 4).scores, y[part], wanted[part]).mean(0).float()
+                reached[part, column] = (
+                    lead(view.forward(points[part], 4).scores, y[part], wanted[part]).mean(0).float()
+                )
     return targets.gather(1, reached.topk(2).indices)
 
 
@@ -106,20 +108,20 @@ def _estimated_view(target: Target, threat: Threat) -> View:
     """Slopes along random directions (SPSA), each measured on one draw at both ends."""
     real = plain_view(target)
 
-    def look(points: Tensor, draws: int) -> Sight:
+    def forward(points: Tensor, draws: int) -> Outputs:
         with torch.no_grad():
-            sight = real.look(points, draws)
+            outputs = real.forward(points, draws)
         if not points.requires_grad:
-            return sight
-        moved, slopes = points - points.detach(), torch.zeros_like(sight.logits[0])
+            return outputs
+        moved, slopes = points - points.detach(), torch.zeros_like(outputs.logits[0])
         size = threat.eps / (2 if threat.norm == "linf" else points[0].numel() ** 0.5)
         for _ in range(4 * draws):
             direction, seed, ends = torch.randn_like(points).sign(), draw_seed(), []
             for side in (size, -size):
                 with seeded(seed), torch.no_grad():
-                    ends.append(real.look((points + side * direction).clamp(0, 1), 1).logits[0])
+                    ends.append(real.forward((points + side * direction).clamp(0, 1), 1).logits[0])
             slopes = slopes + (ends[0] - ends[1]) * (moved * direction).sum((1, 2, 3))[:, None]
-        return sight._replace(scores=sight.scores + slopes)
+        return outputs._replace(scores=outputs.scores + slopes)
 
     target.warn("no_gradients", "The model is randomised and gives no gradient, so even this attack is a weak one.")
-    return View(look, "gradients estimated from scores")
+    return View(forward, "gradients estimated from scores")

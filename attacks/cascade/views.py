@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rvbench.attacks.ascent import Objective, Reading, ascend, input_gradient
+from rvbench.attacks.ascent import LossAndMargin, Objective, ascend, input_gradient
 from rvbench.attacks.cascade.repair import Repair
 from rvbench.attacks.fast_copy import attempt, bfloat16_copy, fast_copy
 from rvbench.attacks.losses import logit_of, margin, without_class
@@ -21,7 +21,7 @@ ANY_CLASS = -1
 INNER_LOGITS = "the logits inside the model"
 
 
-class Sight(NamedTuple):
+class Outputs(NamedTuple):
     """`scores` (D, B, K) to climb, from D draws or members; the `logits` that decide; and a detector's alarm."""
 
     scores: Tensor
@@ -31,7 +31,7 @@ class Sight(NamedTuple):
 
 @dataclass(frozen=True)
 class View:
-    look: Callable[[Tensor, int], Sight]
+    forward: Callable[[Tensor, int], Outputs]
     description: str = ""  # empty for the model as it is
     votes: bool = False  # its scores are those of members
     error: float = 0.0  # how far its margins may be from the real model's
@@ -39,14 +39,14 @@ class View:
     def objective(self, y: Tensor, wanted: Tensor, unit: float, draws: int = 1) -> Objective:
         """Raise the lead of `wanted` over the label, and keep a detector quiet. `unit` is a typical logit margin."""
 
-        def objective(points: Tensor, rows: Tensor) -> Reading:
-            sight = self.look(points, draws)
-            leads = lead(sight.scores, y[rows], wanted[rows])
-            if sight.alarm is not None:
+        def objective(points: Tensor, rows: Tensor) -> LossAndMargin:
+            outputs = self.forward(points, draws)
+            leads = lead(outputs.scores, y[rows], wanted[rows])
+            if outputs.alarm is not None:
                 # A soft minimum works on whichever condition is further from being met.
-                leads = -unit / 4 * torch.logaddexp(-4 * leads / unit, 4 * sight.alarm)
+                leads = -unit / 4 * torch.logaddexp(-4 * leads / unit, 4 * outputs.alarm)
             loss = leads[0] if len(leads) == 1 else _mean_pulled_by_the_undecided(leads, self.votes)
-            return Reading(loss, success_margin(sight, y[rows], unit).detach().mean(0))
+            return LossAndMargin(loss, success_margin(outputs, y[rows], unit).detach().mean(0))
 
         return objective
 
@@ -67,64 +67,64 @@ def lead(scores: Tensor, y: Tensor, wanted: Tensor) -> Tensor:
     return logit_of(scores, torch.where(wanted == ANY_CLASS, best_rival, wanted)) - logit_of(scores, y)
 
 
-def success_margin(sight: Sight, y: Tensor, unit: float) -> Tensor:
+def success_margin(outputs: Outputs, y: Tensor, unit: float) -> Tensor:
     """Above 0 where the input is misclassified and accepted."""
-    margins = margin(sight.logits, y)
-    return margins if sight.alarm is None else torch.minimum(margins, -unit * sight.alarm)
+    margins = margin(outputs.logits, y)
+    return margins if outputs.alarm is None else torch.minimum(margins, -unit * outputs.alarm)
 
 
 def plain_view(target: Target, *, surrogate: bool = False) -> View:
-    def look(points: Tensor, draws: int) -> Sight:
+    def forward(points: Tensor, draws: int) -> Outputs:
         if not isinstance(target.model, Guarded):
             logits = target.draws(points, draws)
-            return Sight(logits, logits)
+            return Outputs(logits, logits)
         passes = [target.guarded(points, surrogate=surrogate) for _ in range(draws if target.randomized else 1)]
         logits, alarm = map(torch.stack, zip(*passes, strict=True))
-        return Sight(logits, logits, alarm)
+        return Outputs(logits, logits, alarm)
 
     route = getattr(type(target.model), "guarded_surrogate", Guarded.guarded_surrogate)
     stands_in = surrogate and route is not Guarded.guarded_surrogate
-    return View(look, error=torch.inf if stands_in else 0.0)
+    return View(forward, error=torch.inf if stands_in else 0.0)
 
 
 def _repaired_view(target: Target, description: str, *, heads: bool, mend: bool, drop_nans: bool) -> View:
     plain = plain_view(target, surrogate=True)
 
-    def one_draw(points: Tensor) -> Sight:
+    def one_draw(points: Tensor) -> Outputs:
         with Repair(points, target.num_classes, mend=mend and points.requires_grad, drop_nans=drop_nans) as repair:
-            sight = plain.look(points, 1)
+            outputs = plain.forward(points, 1)
         if not (heads and repair.heads):
-            return sight
+            return outputs
         scores = torch.stack(repair.heads).float()
         # Where the inner logits make the model's own decision, they also tell how close it was.
         inner = scores.detach().mean(0, keepdim=True)
-        agree = inner.argmax(-1, keepdim=True) == sight.logits.argmax(-1, keepdim=True)
-        return Sight(scores, torch.where(agree, inner, sight.logits), sight.alarm)
+        agree = inner.argmax(-1, keepdim=True) == outputs.logits.argmax(-1, keepdim=True)
+        return Outputs(scores, torch.where(agree, inner, outputs.logits), outputs.alarm)
 
-    def look(points: Tensor, draws: int) -> Sight:
+    def forward(points: Tensor, draws: int) -> Outputs:
         passes = [one_draw(points) for _ in range(draws if target.randomized else 1)]
-        return Sight(*(None if parts[0] is None else torch.cat(parts) for parts in zip(*passes, strict=True)))  # type: ignore[arg-type]
+        return Outputs(*(None if parts[0] is None else torch.cat(parts) for parts in zip(*passes, strict=True)))  # type: ignore[arg-type]
 
-    return View(look, description, heads and not target.randomized, plain.error)
+    return View(forward, description, heads and not target.randomized, plain.error)
 
 
 def _surrogate_view(target: Target, surrogate: Callable[[Tensor], Tensor]) -> View:
-    def look(points: Tensor, draws: int) -> Sight:
+    def forward(points: Tensor, draws: int) -> Outputs:
         scores = target.through(surrogate, points)[None]
         with torch.no_grad():
-            return Sight(scores, target.draws(points, draws))
+            return Outputs(scores, target.draws(points, draws))
 
-    return View(look, "the model's surrogate")
+    return View(forward, "the model's surrogate")
 
 
 def _member_view(target: Target, ensemble: Ensemble) -> View:
     """Members' logits, whose gradients neither fade when a member is sure nor cancel behind a vote."""
 
-    def look(points: Tensor, draws: int) -> Sight:
+    def forward(points: Tensor, draws: int) -> Outputs:
         members = target.count(ensemble.member_logits(points.to(target.dtype)).float(), points)
-        return Sight(members, ensemble.combine(members.detach())[None])
+        return Outputs(members, ensemble.combine(members.detach())[None])
 
-    return View(look, "each member's logits", votes=True)
+    return View(forward, "each member's logits", votes=True)
 
 
 def candidate_views(target: Target, x: Tensor, y: Tensor) -> list[View]:
@@ -161,8 +161,8 @@ def candidate_views(target: Target, x: Tensor, y: Tensor) -> list[View]:
 
 def _scores_under(repair: Repair, view: View) -> Tensor:
     with torch.enable_grad(), repair:
-        sight = view.look(repair.x, 1)
-    return sight.scores[0].detach()
+        outputs = view.forward(repair.x, 1)
+    return outputs.scores[0].detach()
 
 
 def _raw_gradient(view: View, points: Tensor, y: Tensor) -> Tensor | None:
@@ -170,7 +170,7 @@ def _raw_gradient(view: View, points: Tensor, y: Tensor) -> Tensor | None:
 
     def gradient() -> Tensor:
         with seeded("raw gradient"), torch.enable_grad():
-            return torch.autograd.grad(margin(view.look(points, 1).scores, y).sum(), points)[0]
+            return torch.autograd.grad(margin(view.forward(points, 1).scores, y).sum(), points)[0]
 
     return attempt(gradient)
 
@@ -198,7 +198,7 @@ def rank_views(views: list[View], real: View, x: Tensor, y: Tensor, threat: Thre
         if live:
             points = ascend(objective, threat.around(x, exact=True), x, [1.0, 0.5, 0.25, 0.25])
             with torch.no_grad():
-                margins = success_margin(real.look(points, 8), y, unit).mean(0)
+                margins = success_margin(real.forward(points, 8), y, unit).mean(0)
             trials.append((live + (margins > 0).float().mean().item() + (margins / unit).tanh().mean().item(), view))
     return [view for _, view in sorted(trials, key=lambda trial: -trial[0])]
 
@@ -209,11 +209,11 @@ def bfloat16_view(target: Target, x: Tensor, y: Tensor, threat: Threat, unit: fl
     if halved is None:
         return None
     points, any_class = threat.random_point(x), torch.full_like(y, ANY_CLASS)
-    (gradient, reading), (rough_gradient, rough) = (
+    (gradient, current), (rough_gradient, rough) = (
         input_gradient(plain_view(each).objective(y, any_class, unit), points)
         for each in (fast_copy(target, x), halved)
     )
     gain, rough_gain = ((threat.direction(g) * gradient).sum((1, 2, 3)) for g in (gradient, rough_gradient))
-    error = 2 * (reading.margin - rough.margin).abs().max().item()
+    error = 2 * (current.margin - rough.margin).abs().max().item()
     is_faithful = (rough_gain / gain).nanmedian() > 0.97 and error < 0.25 * threat.eps * gain.median()
-    return View(plain_view(halved).look, error=error) if is_faithful else None
+    return View(plain_view(halved).forward, error=error) if is_faithful else None

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from rvbench.cli import auditing, detection, evaluation, methods, papers, reporting
+from rvbench.cli import audit, compare, detect, entries, leaderboard, reproduce, run, tables, train, transfer
 from rvbench.core.errors import UserError
 
 
@@ -28,15 +28,15 @@ def main() -> None:
 
 
 for command in (
-    evaluation.run,
-    evaluation.transfer,
-    auditing.audit,
-    detection.detect,
-    methods.train,
-    methods.list_entries,
-    papers.reproduce,
-    papers.tables,
-    reporting.leaderboard,
-    reporting.compare,
+    run.run,
+    transfer.transfer,
+    audit.audit,
+    detect.detect,
+    train.train,
+    entries.list_entries,
+    reproduce.reproduce,
+    tables.tables,
+    leaderboard.leaderboard,
+    compare.compare,
 ):
     main.add_command(command)

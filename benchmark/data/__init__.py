@@ -12,12 +12,12 @@ from torch import Tensor
 from rvbench.core.errors import UserError
 from rvbench.data.arrays import array_images
 from rvbench.data.builtin import datasets
+from rvbench.data.csv_files import open_csv
 from rvbench.data.folders import open_folders
+from rvbench.data.image_files import Resize
 from rvbench.data.images import Dataset, Images
 from rvbench.data.items import item_images, split_item
-from rvbench.data.listing import open_listing
 from rvbench.data.npz import open_npz
-from rvbench.data.pictures import Resize
 from rvbench.data.tiny_imagenet import open_tiny_imagenet
 
 __all__ = ["Dataset", "Images", "as_images", "datasets", "open_dataset"]
@@ -36,7 +36,7 @@ def open_dataset(source: str, data_dir: Path | None = None, resize: str | int | 
     elif path.is_dir() or suffix in (".csv", ".tsv", ".txt"):
         scaling = None if resize is None else Resize.parse(resize)
         name = (path.resolve().name if path.is_dir() else path.stem) + (f" at {scaling}" if scaling else "")
-        return (open_folders if path.is_dir() else open_listing)(path, name, scaling)
+        return (open_folders if path.is_dir() else open_csv)(path, name, scaling)
     elif suffix == ".npz":
         dataset = open_npz(path)
     else:

@@ -9,8 +9,8 @@ import torch
 from rvbench.core.errors import UserError
 from rvbench.core.progress import say
 from rvbench.data.download import Download, find_folder, unpacked
+from rvbench.data.image_files import FileImages
 from rvbench.data.images import Dataset, Images, TensorImages
-from rvbench.data.pictures import FileImages
 
 CLASSES = {"cifar10": 10, "cifar100": 100}
 IMAGES = {"train": 50_000, "test": 10_000}

@@ -8,8 +8,8 @@ from pathlib import Path
 from rvbench.core.errors import UserError
 from rvbench.core.progress import say
 from rvbench.data.classes import class_names_of, is_class_number, number_classes
+from rvbench.data.image_files import SUFFIXES, Resize, file_images
 from rvbench.data.images import Dataset, Images, own_dataset
-from rvbench.data.pictures import SUFFIXES, Resize, file_images
 
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")  # the first that has labels is the test set

@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, default_collat
 from rvbench.core.errors import UserError
 from rvbench.core.seeds import seeded
 from rvbench.data.arrays import as_labels, as_pixels
+from rvbench.data.image_files import channels_of, picture_pixels, stacked
 from rvbench.data.images import Images, TensorImages, describe_shape
 from rvbench.data.limits import check_archive_size
-from rvbench.data.pictures import channels_of, picture_pixels, stacked
 from rvbench.data.sampling import grouped_by_class
 
 IMAGE_KEYS = ("x", "image", "images", "img", "pixel_values")

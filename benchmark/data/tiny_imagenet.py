@@ -4,8 +4,8 @@ from pathlib import Path
 
 from rvbench.core.errors import UserError
 from rvbench.data.download import Download, find_folder, unpacked
+from rvbench.data.image_files import FileImages
 from rvbench.data.images import Dataset, Images
-from rvbench.data.pictures import FileImages
 
 ARCHIVE = Download("https://cs231n.stanford.edu/tiny-imagenet-200.zip", "90528d7ca1a48142e341f4ef8d21d0de")
 FOLDER = "tiny-imagenet-200"

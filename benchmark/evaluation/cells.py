@@ -15,9 +15,9 @@ from rvbench.core.keys import digest
 from rvbench.core.model import Guarded
 from rvbench.core.progress import say
 from rvbench.core.threat import Threat
-from rvbench.evaluation.entrant import Entrant
+from rvbench.evaluation.prepared import PreparedModel
 from rvbench.evaluation.shards import Shard, ShardResult
-from rvbench.evaluation.subject import source_digests
+from rvbench.models.identity import source_digests
 from rvbench.records.outcomes import Outcomes, concatenate
 from rvbench.records.store import Record, Store
 from rvbench.records.summaries import accuracy_fields, robust_outcomes
@@ -39,11 +39,11 @@ class NamedAttack:
 
 @dataclass
 class Cell:
-    entrant: Entrant
+    prepared: PreparedModel
     attack: NamedAttack
     threat: Threat
     store: Store
-    source: Entrant | None = None
+    source: PreparedModel | None = None
     smaller: "Cell | None" = None  # the finished cell at the next smaller radius, whose points count here too
     keep_points: bool = False
     record: Record | None = None
@@ -52,12 +52,12 @@ class Cell:
     _computed: bool = False
 
     def __str__(self) -> str:
-        return f"{self.entrant.subject.name}, {self.attack.name}, {self.threat}"
+        return f"{self.prepared.named.name}, {self.attack.name}, {self.threat}"
 
     @cached_property
     def key(self) -> str:
-        conditions = self.entrant.conditions
-        models = self.entrant.key, self.source and self.source.key
+        conditions = self.prepared.conditions
+        models = self.prepared.key, self.source and self.source.key
         work = self.attack.identity, asdict(self.threat), self.smaller and self.smaller.key
         return digest(JUDGE_VERSION, models, conditions.images.digest, work, conditions.seed)
 
@@ -92,16 +92,16 @@ class Cell:
 
     @cached_property
     def _slices(self) -> list[slice]:
-        return list(self.entrant.conditions.images.slices(self.attack.attack.shard_size))
+        return list(self.prepared.conditions.images.slices(self.attack.attack.shard_size))
 
     @cached_property
     def _before(self) -> Outcomes:
-        return robust_outcomes(self.smaller.record) if self.smaller and self.smaller.record else self.entrant.clean
+        return robust_outcomes(self.smaller.record) if self.smaller and self.smaller.record else self.prepared.clean
 
     def _shard(self, rows: slice) -> Shard:
-        conditions = self.entrant.conditions
+        conditions = self.prepared.conditions
         return Shard(
-            target=self.entrant.target,
+            target=self.prepared.target,
             source=self.source.target if self.source else None,
             attack_name=self.attack.name,
             attack=self.attack.attack,
@@ -127,9 +127,9 @@ class Cell:
         return None
 
     def _names(self) -> Record:
-        source = self.source.subject.name if self.source else None
+        source = self.source.named.name if self.source else None
         attack = {"attack": self.attack.name, "attack_changes": self.attack.changes, "source": source}
-        return {**self.entrant.names(), **attack, **asdict(self.threat)}
+        return {**self.prepared.names(), **attack, **asdict(self.threat)}
 
     def _finish_if_complete(self) -> None:
         if len(self._results) < len(self._slices):
@@ -146,17 +146,17 @@ class Cell:
         warnings = [*map(asdict, self._warnings()), *(warning for shard in shards for warning in shard["warnings"])]
         record = {
             **self._names(),
-            **self.entrant.clean_fields(),
+            **self.prepared.clean_fields(),
             **accuracy_fields(outcomes),
             **{cost: sum(shard[cost] for shard in shards) for cost in ("forward_passes", "backward_passes", "seconds")},
             "warnings": list({warning["code"]: warning for warning in warnings}.values()),
             "notes": list({note["message"]: note for shard in shards for note in shard["notes"]}.values()),
-            "outcomes": {"clean": self.entrant.clean.to_json(), "robust": outcomes.to_json()},
+            "outcomes": {"clean": self.prepared.clean.to_json(), "robust": outcomes.to_json()},
         }
         if self.store.folder:
             attack = {"attack_version": self.attack.attack.version, "attack_settings": self.attack.attack.settings()}
             smaller_eps = self.smaller.threat.eps if self.smaller else None
-            record["provenance"] = {**self.entrant.provenance, **attack, "includes_eps": smaller_eps}
+            record["provenance"] = {**self.prepared.provenance, **attack, "includes_eps": smaller_eps}
             # Shards may have run on other machines, or before an interruption.
             machines = {record["provenance"]["hardware"], *filter(None, (shard.get("hardware") for shard in shards))}
             record["provenance"]["hardware"] = "; ".join(sorted(machines))
@@ -165,15 +165,15 @@ class Cell:
 
     def _assemble_points(self, results: list[ShardResult]) -> Tensor:
         inherited = self.smaller.points if self.smaller else None
-        points = self.entrant.conditions.images[:][0] if inherited is None else inherited.clone()
+        points = self.prepared.conditions.images[:][0] if inherited is None else inherited.clone()
         for rows, result in zip(self._slices, results, strict=False):
             assert result.points is not None
             points[rows][result.record["new_rows"]] = result.points
         return points
 
     def _warnings(self) -> list[Finding]:
-        warnings = self.entrant.warnings()
-        if isinstance(self.entrant.target.model, Guarded) and not self.attack.attack.knows_detector:
+        warnings = self.prepared.warnings()
+        if isinstance(self.prepared.target.model, Guarded) and not self.attack.attack.knows_detector:
             message = f"{self.attack.name} ignores the detector, which flatters it. Use cascade or orthogonal_pgd."
             warnings.append(Finding("detector_ignored", message))
         return warnings

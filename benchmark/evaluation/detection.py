@@ -13,15 +13,16 @@ from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger
 from rvbench.core.threat import Threat
 from rvbench.evaluation.cells import JUDGE_VERSION, Cell, NamedAttack
-from rvbench.evaluation.entrant import Conditions, Entrant, entered
-from rvbench.evaluation.forecast import forecast
+from rvbench.evaluation.dry_run import plan_work
+from rvbench.evaluation.failures import Failure
 from rvbench.evaluation.judge import require_finite_logits, true_float32
-from rvbench.evaluation.plan import Failure, Untrained
-from rvbench.evaluation.runner import Grid, run_plan
+from rvbench.evaluation.prepared import Conditions, PreparedModel, prepare
+from rvbench.evaluation.runner import Grid, run_grids
+from rvbench.evaluation.scheduler import PendingModel
 from rvbench.evaluation.shards import within_memory
-from rvbench.evaluation.subject import Subject
 from rvbench.execution.workers import Workers
-from rvbench.records.detection import Readings, attackers_choice, detection_fields
+from rvbench.models.named import NamedModel
+from rvbench.records.detection import DetectorScores, attackers_choice, detection_fields
 from rvbench.records.store import Record, Store
 
 DETECTION_VERSION = 1  # raise it when the readings, the choice between points or the figures change
@@ -30,15 +31,15 @@ DRAWS = 8  # of a randomised detector or classifier, for each point
 
 
 @dataclass(frozen=True)
-class Trial:
+class DetectionSetup:
     """A classifier, and the attacks that its detectors face."""
 
-    classifier: Subject | Untrained
+    classifier: NamedModel | PendingModel
     unaware: Sequence[NamedAttack]
     aware: Sequence[NamedAttack]
     conditions: Conditions
 
-    def grid(self, threat: Threat, guard: Subject | Untrained | None = None) -> Grid:
+    def grid(self, threat: Threat, guard: NamedModel | PendingModel | None = None) -> Grid:
         """Points crafted on the bare classifier, or on `guard`.
 
         Both kinds are scored on the bare classifier, so that they start from the same images, false alarms included.
@@ -59,16 +60,16 @@ class Trial:
 
 
 def run_detection(
-    trial: Trial, guards: Sequence[Subject], threats: Sequence[Threat], store: Store, workers: Workers
+    detection: DetectionSetup, guards: Sequence[NamedModel], threats: Sequence[Threat], store: Store, workers: Workers
 ) -> tuple[list[Record], list[Failure]]:
     """For each guard and threat: a record for each unaware attack, then one for the attacker who knows the detector."""
     pairs = [(guard, threat) for guard in guards for threat in threats]
-    keys = [key for guard in guards for key in _keys(trial, guard, threats)]
+    keys = [key for guard in guards for key in _keys(detection, guard, threats)]
     found = [[store.read("detections", key) for key in row_keys] for row_keys in keys]
     missing = [index for index, stored in enumerate(found) if not all(stored)]
     needed = list(dict.fromkeys(pairs[index][1] for index in missing))
-    grids = [*map(trial.grid, needed), *(trial.grid(pairs[index][1], pairs[index][0]) for index in missing)]
-    reports = run_plan(grids, store, workers) if grids else []
+    grids = [*map(detection.grid, needed), *(detection.grid(pairs[index][1], pairs[index][0]) for index in missing)]
+    reports = run_grids(grids, store, workers) if grids else []
     unaware = dict(zip(needed, reports, strict=False))
     aware = dict(zip(missing, reports[len(needed) :], strict=True))
 
@@ -78,9 +79,9 @@ def run_detection(
         if index in aware:
             if unaware[threat].failures or aware[index].failures:
                 continue
-            rows = _measure(guard, trial.conditions, unaware[threat].groups[0], aware[index].groups[0])
-        for key, row, (names, _) in zip(keys[index], rows, trial.rows(), strict=True):
-            record = {**_names(trial, guard), **asdict(threat), **names}
+            rows = _measure(guard, detection.conditions, unaware[threat].groups[0], aware[index].groups[0])
+        for key, row, (names, _) in zip(keys[index], rows, detection.rows(), strict=True):
+            record = {**_names(detection, guard), **asdict(threat), **names}
             record |= {name: value for name, value in row.items() if name not in record}
             if index in aware:
                 store.write("detections", key, record)
@@ -91,53 +92,53 @@ def run_detection(
     return records, failures
 
 
-def forecast_detection(
-    trial: Trial, guards: Sequence[Subject | Untrained], threats: Sequence[Threat], store: Store
+def plan_detection(
+    detection: DetectionSetup, guards: Sequence[NamedModel | PendingModel], threats: Sequence[Threat], store: Store
 ) -> list[Record]:
-    """The plan, as `forecast` gives it, with the detector named in each job that attacks one."""
-    grids = [trial.grid(threat, guard) for guard in (None, *guards) for threat in threats]
-    records = forecast(grids, store)
+    """The plan, as `plan_work` gives it, with the detector named in each job that attacks one."""
+    grids = [detection.grid(threat, guard) for guard in (None, *guards) for threat in threats]
+    records = plan_work(grids, store)
     attacked = [grid.source for grid in grids for _ in grid.attacks]
     for record, guard in zip(records[-len(attacked) :], attacked, strict=True):
         record["defense"] += f" + {guard.name}" if guard else ""
     return records
 
 
-def _names(trial: Trial, guard: Subject) -> Record:
-    assert isinstance(trial.classifier, Subject)
-    defense = {"defense": trial.classifier.name, "defense_changes": trial.classifier.changes}
-    return {"detector": guard.name, "detector_changes": guard.changes, **defense, **trial.conditions.fields()}
+def _names(detection: DetectionSetup, guard: NamedModel) -> Record:
+    assert isinstance(detection.classifier, NamedModel)
+    defense = {"defense": detection.classifier.name, "defense_changes": detection.classifier.changes}
+    return {"detector": guard.name, "detector_changes": guard.changes, **defense, **detection.conditions.fields()}
 
 
-def _keys(trial: Trial, guard: Subject, threats: Sequence[Threat]) -> list[list[str]]:
+def _keys(detection: DetectionSetup, guard: NamedModel, threats: Sequence[Threat]) -> list[list[str]]:
     """By threat and row. A guard's key covers its classifier."""
-    conditions = trial.conditions
-    with entered(guard, conditions) as entrant:
-        shared = DETECTION_VERSION, JUDGE_VERSION, entrant.key, conditions.images.digest, conditions.seed
-    work = [(names["aware"], [attack.identity for attack in attacks]) for names, attacks in trial.rows()]
+    conditions = detection.conditions
+    with prepare(guard, conditions) as prepared:
+        shared = DETECTION_VERSION, JUDGE_VERSION, prepared.key, conditions.images.digest, conditions.seed
+    work = [(names["aware"], [attack.identity for attack in attacks]) for names, attacks in detection.rows()]
     return [[digest(shared, asdict(threat), row) for row in work] for threat in threats]
 
 
-def _measure(guard: Subject, conditions: Conditions, unaware: list[Cell], aware: list[Cell]) -> list[Record]:
+def _measure(guard: NamedModel, conditions: Conditions, unaware: list[Cell], aware: list[Cell]) -> list[Record]:
     cells = [*unaware, *aware]
     points = [cell.points for cell in cells if cell.points is not None]
-    with entered(guard, conditions) as entrant:
-        clean = read(entrant, conditions.images[:][0], "clean")
-        readings = [read(entrant, each, cell.attack.name) for cell, each in zip(cells, points, strict=True)]
+    with prepare(guard, conditions) as prepared:
+        clean = read(prepared, conditions.images[:][0], "clean")
+        readings = [read(prepared, each, cell.attack.name) for cell, each in zip(cells, points, strict=True)]
         # An attacker who knows the detector can also ignore it. The choice is then scored on fresh draws.
         choice = torch.from_numpy(attackers_choice(readings))
-        chosen = read(entrant, torch.stack(points)[choice, torch.arange(len(choice))], "chosen points")
-        rows = [_record(entrant, clean, each, [cell]) for cell, each in zip(unaware, readings, strict=False)]
-        return [*rows, _record(entrant, clean, chosen, aware)]
+        chosen = read(prepared, torch.stack(points)[choice, torch.arange(len(choice))], "chosen points")
+        rows = [_record(prepared, clean, each, [cell]) for cell, each in zip(unaware, readings, strict=False)]
+        return [*rows, _record(prepared, clean, chosen, aware)]
 
 
-def read(entrant: Entrant, points: Tensor, label: str) -> Readings:
+def read(prepared: PreparedModel, points: Tensor, label: str) -> DetectorScores:
     """What the unmodified guard makes of one point for each test image. `label` seeds its draws."""
-    conditions = entrant.conditions
+    conditions = prepared.conditions
 
     @torch.no_grad()
     def part(rows: slice) -> tuple[Tensor, Tensor]:
-        target, wrong, alarms = replace(entrant.target, ledger=Ledger()), [], []
+        target, wrong, alarms = replace(prepared.target, ledger=Ledger()), [], []
         x, y = points[rows].to(conditions.device), conditions.images.labels[rows].to(conditions.device)
         with seeded("detection", conditions.seed, label, rows.start), true_float32(conditions.device):
             for batch in target.batches(len(y)):
@@ -149,11 +150,11 @@ def read(entrant: Entrant, points: Tensor, label: str) -> Readings:
         require_finite_logits(target, "behind its detector")
         return torch.cat(wrong).cpu(), torch.cat(alarms).cpu()
 
-    parts = [within_memory(partial(part, rows), entrant.target) for rows in conditions.images.slices(1024)]
-    return Readings(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+    parts = [within_memory(partial(part, rows), prepared.target) for rows in conditions.images.slices(1024)]
+    return DetectorScores(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 
-def _record(entrant: Entrant, clean: Readings, attacked: Readings, cells: list[Cell]) -> Record:
+def _record(prepared: PreparedModel, clean: DetectorScores, attacked: DetectorScores, cells: list[Cell]) -> Record:
     runs = [cell.record for cell in cells if cell.record]
     attacks = {cell.attack.name: [cell.attack.attack.version, cell.attack.attack.settings()] for cell in cells}
     return {
@@ -162,5 +163,5 @@ def _record(entrant: Entrant, clean: Readings, attacked: Readings, cells: list[C
         "warnings": list({warning["code"]: warning for run in runs for warning in run["warnings"]}.values()),
         "notes": list({note["message"]: note for run in runs for note in run["notes"]}.values()),
         "outcomes": {"clean": clean.to_json(), "attacked": attacked.to_json()},
-        "provenance": {**entrant.provenance, "attacks": attacks},
+        "provenance": {**prepared.provenance, "attacks": attacks},
     }

@@ -12,7 +12,7 @@ from torch import Tensor
 from rvbench.core.files import atomic_write
 from rvbench.core.seeds import seeded
 from rvbench.evaluation.cells import Cell
-from rvbench.evaluation.entrant import Entrant, entered
+from rvbench.evaluation.prepared import PreparedModel, prepare
 from rvbench.records.outcomes import Outcomes, worst_case_choice
 from rvbench.records.summaries import robust_outcomes
 
@@ -27,7 +27,7 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Examples:
-    entrant: Entrant
+    prepared: PreparedModel
     points: Tensor
     outcomes: Outcomes
 
@@ -38,20 +38,20 @@ class Examples:
         points, *others = (cell.points for cell in cells if cell.points is not None)
         for index, other in enumerate(others, 1):
             points = torch.where(torch.from_numpy(choice == index).view(-1, 1, 1, 1), other, points)
-        return cls(cells[0].entrant, points, outcomes)
+        return cls(cells[0].prepared, points, outcomes)
 
     def save(self, path: Path) -> None:
         """In float32, since rounding to 8 bits would undo some attacks."""
         with atomic_write(path) as file:
-            np.savez(file, x=self.points.numpy(), y=self.entrant.conditions.images.labels.numpy(), adversarial=True)
+            np.savez(file, x=self.points.numpy(), y=self.prepared.conditions.images.labels.numpy(), adversarial=True)
 
     def gallery(self, count: int = 8) -> list[Example]:
         """The images that the attack harmed most."""
-        conditions = self.entrant.conditions
+        conditions = self.prepared.conditions
         rows = torch.from_numpy(
-            np.argsort(self.outcomes.per_sample - self.entrant.clean.per_sample, kind="stable")[:count]
+            np.argsort(self.outcomes.per_sample - self.prepared.clean.per_sample, kind="stable")[:count]
         )
         (x, y), points = conditions.images[rows], self.points[rows]
-        with entered(self.entrant.subject, conditions) as entrant, seeded("gallery"), torch.no_grad():
-            before, after = (entrant.target(batch.to(conditions.device)).argmax(1).tolist() for batch in (x, points))
+        with prepare(self.prepared.named, conditions) as prepared, seeded("gallery"), torch.no_grad():
+            before, after = (prepared.target(batch.to(conditions.device)).argmax(1).tolist() for batch in (x, points))
         return [Example(*fields) for fields in zip(x.numpy(), points.numpy(), y.tolist(), before, after, strict=True)]

@@ -14,8 +14,8 @@ from rvbench.core.errors import Finding, UserError
 from rvbench.core.model import Guarded, input_dtype
 from rvbench.core.target import Ledger, Target
 from rvbench.data.images import Images, describe_shape
-from rvbench.evaluation.foreign import describe_error
 from rvbench.evaluation.judge import require_finite_logits
+from rvbench.models.tracebacks import describe_error
 from rvbench.records.statistics import accuracy_interval
 
 PROBE_IMAGES = 32

@@ -7,12 +7,13 @@ from functools import partial
 from rvbench.core.errors import UserError
 from rvbench.core.threat import Threat
 from rvbench.evaluation.cells import Cell, NamedAttack
-from rvbench.evaluation.entrant import Conditions, Entrant
-from rvbench.evaluation.plan import Failure, Plan, Untrained
+from rvbench.evaluation.failures import Failure
+from rvbench.evaluation.prepared import Conditions, PreparedModel
+from rvbench.evaluation.scheduler import PendingModel, Scheduler
 from rvbench.evaluation.shards import Shard, ShardResult, run_shard
-from rvbench.evaluation.subject import Subject
 from rvbench.execution.pool import Job
 from rvbench.execution.workers import IN_PROCESS, Workers
+from rvbench.models.named import NamedModel
 from rvbench.records.store import Record, Store
 from rvbench.records.summaries import worst_case_run
 
@@ -35,83 +36,85 @@ class Report:
 
 @dataclass(frozen=True)
 class Grid:
-    """Every subject under every attack and threat. Each radius starts from what the next smaller one has found."""
+    """Every model under every attack and threat. Each radius starts from what the next smaller one has found."""
 
-    subjects: Sequence[Subject | Untrained]
+    models: Sequence[NamedModel | PendingModel]
     attacks: Sequence[NamedAttack]
     threats: Sequence[Threat]
     conditions: Conditions
-    source: Subject | Untrained | None = None  # the model that points are crafted on, if it is another
+    source: NamedModel | PendingModel | None = None  # the model that points are crafted on, if it is another
     keep_points: bool = False
 
     @property
     def radii(self) -> list[Threat]:
         return sorted(set(self.threats), key=lambda threat: threat.eps)
 
-    def curve(self, entrant: Entrant, attack: NamedAttack, source: Entrant | None, store: Store) -> list[Cell]:
+    def curve(
+        self, prepared: PreparedModel, attack: NamedAttack, source: PreparedModel | None, store: Store
+    ) -> list[Cell]:
         cells: list[Cell] = []
         for threat in self.radii:
-            cells.append(Cell(entrant, attack, threat, store, source, cells[-1] if cells else None, self.keep_points))
+            cells.append(Cell(prepared, attack, threat, store, source, cells[-1] if cells else None, self.keep_points))
         return cells
 
-    def add_to(self, plan: Plan) -> Report:
-        """The report is complete once the plan has run. Its order does not depend on which job ends first."""
-        report = Report([[] for _ in range(len(self.subjects) * len(self.radii))])
+    def add_to(self, scheduler: Scheduler) -> Report:
+        """The report is complete once the scheduler has run. Its order does not depend on which job ends first."""
+        report = Report([[] for _ in range(len(self.models) * len(self.radii))])
 
-        def evaluate(position: int, source: Entrant | None, subject: Subject) -> None:
-            entrant = plan.enter(subject, self.conditions)
-            if source and entrant.target.num_classes != source.target.num_classes:
-                raise UserError(f"The source {source.subject.name} and the scored model differ in their classes.")
+        def evaluate(position: int, source: PreparedModel | None, named: NamedModel) -> None:
+            prepared = scheduler.enter(named, self.conditions)
+            if source and prepared.target.num_classes != source.target.num_classes:
+                raise UserError(f"The source {source.named.name} and the scored model differ in their classes.")
             for attack in self.attacks:
-                curve = self.curve(entrant, attack, source, plan.store)
+                curve = self.curve(prepared, attack, source, scheduler.store)
                 for group, cell in zip(report.groups[position * len(curve) :], curve, strict=False):
                     group.append(cell)
-                _run_curve(plan, curve, report.failures)
+                _run_curve(scheduler, curve, report.failures)
 
-        def start(source: Subject | None) -> None:
-            crafted_on = plan.enter(source, self.conditions) if source else None
+        def start(source: NamedModel | None) -> None:
+            crafted_on = scheduler.enter(source, self.conditions) if source else None
             # Trainings go first, because they take longest.
-            for position, subject in sorted(enumerate(self.subjects), key=lambda pair: isinstance(pair[1], Subject)):
+            for position, named in sorted(enumerate(self.models), key=lambda pair: isinstance(pair[1], NamedModel)):
                 then = partial(evaluate, position, crafted_on)
-                plan.once_trained(subject, self.conditions.device, then, report.failures)
+                scheduler.once_trained(named, self.conditions.device, then, report.failures)
 
         if self.source:
-            plan.once_trained(self.source, self.conditions.device, start, report.failures)
+            scheduler.once_trained(self.source, self.conditions.device, start, report.failures)
         else:
             start(None)
         return report
 
 
-def run_plan(grids: Sequence[Grid], store: Store, workers: Workers = IN_PROCESS) -> list[Report]:
+def run_grids(grids: Sequence[Grid], store: Store, workers: Workers = IN_PROCESS) -> list[Report]:
     """A failure ends its own training or cell, and nothing else."""
-    with Plan(store, workers) as plan:
-        reports = [grid.add_to(plan) for grid in grids]
-        plan.run()
+    with Scheduler(store, workers) as scheduler:
+        reports = [grid.add_to(scheduler) for grid in grids]
+        scheduler.run()
     return [Report([group for group in report.groups if group], report.failures) for report in reports]
 
 
 def run_grid(
-    subjects: Sequence[Subject | Untrained],
+    models: Sequence[NamedModel | PendingModel],
     attacks: Sequence[NamedAttack],
     threats: Sequence[Threat],
     conditions: Conditions,
     store: Store,
     *,
-    source: Subject | Untrained | None = None,
+    source: NamedModel | PendingModel | None = None,
     keep_points: bool = False,
     workers: Workers = IN_PROCESS,
 ) -> Report:
-    return run_plan([Grid(subjects, attacks, threats, conditions, source, keep_points)], store, workers)[0]
+    return run_grids([Grid(models, attacks, threats, conditions, source, keep_points)], store, workers)[0]
 
 
-def _run_curve(plan: Plan, curve: list[Cell], failures: list[Failure]) -> None:
+def _run_curve(scheduler: Scheduler, curve: list[Cell], failures: list[Failure]) -> None:
     """Submit the shards of the first cell that is not stored, and come back for the next when they have ended."""
     for position, cell in enumerate(curve):
         if cell.smaller and not cell.smaller.record:
             cell.smaller = cell.smaller.smaller
         try:
             if shards := cell.missing_shards():
-                _Pending(plan, cell, curve[position + 1 :], failures, shards).submit()
+                _Pending(scheduler, cell, curve[position + 1 :], failures, shards).submit()
                 return
         except Exception as error:  # a plug-in attack can raise anything
             failures.append(Failure(str(cell), error))
@@ -121,7 +124,7 @@ def _run_curve(plan: Plan, curve: list[Cell], failures: list[Failure]) -> None:
 class _Pending:
     """A cell whose shards are on their way."""
 
-    plan: Plan
+    scheduler: Scheduler
     cell: Cell
     larger: list[Cell]
     failures: list[Failure]
@@ -131,7 +134,7 @@ class _Pending:
 
     def submit(self) -> None:
         self.later_passes = len(self.larger) * sum(shard.expected_passes for shard in self.shards.values())
-        self.plan.expect(self.later_passes)
+        self.scheduler.expect(self.later_passes)
         for index, shard in self.shards.items():
             job = Job(
                 function=run_shard,
@@ -141,7 +144,7 @@ class _Pending:
                 then=partial(self.ended, index),
                 failed=partial(self.ended, index),
             )
-            self.plan.submit(str(self.cell), shard.expected_passes, job)
+            self.scheduler.submit(str(self.cell), shard.expected_passes, job)
 
     def ended(self, index: int, outcome: ShardResult | Exception) -> None:
         if not isinstance(outcome, Exception):
@@ -151,5 +154,5 @@ class _Pending:
             self.failures.append(Failure(str(self.cell), outcome))
         del self.shards[index]
         if not self.shards:
-            self.plan.expect(-self.later_passes)
-            _run_curve(self.plan, self.larger, self.failures)
+            self.scheduler.expect(-self.later_passes)
+            _run_curve(self.scheduler, self.larger, self.failures)

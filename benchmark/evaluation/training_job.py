@@ -8,20 +8,20 @@ from pathlib import Path
 import torch
 
 from rvbench.core.files import atomic_write
-from rvbench.defenses import defenses, zoo
+from rvbench.defenses import defenses, recipes
 from rvbench.defenses.training.data import Split
 from rvbench.execution.pool import Job, OnPass
 
 
 @dataclass(frozen=True)
 class Training:
-    recipe: zoo.BaseRecipe
+    recipe: recipes.BaseRecipe
     images: Callable[[], Split]  # apart from the recipe, so that all trainings on a dataset share one packed copy
     device: torch.device
 
 
 def training_job(
-    recipe: zoo.BaseRecipe,
+    recipe: recipes.BaseRecipe,
     images: Callable[[], Split],
     device: torch.device,
     ended: Callable[[Exception | None], object],
@@ -43,9 +43,9 @@ def _sent_apart() -> Split:
 def _train(work: Training, _: OnPass) -> bytes:
     """The weight file. Checkpoints stay in the cache of the machine that trains."""
     recipe = work.recipe.with_images(work.images)
-    if isinstance(recipe, zoo.Recipe) and recipe.name not in defenses.names():
+    if isinstance(recipe, recipes.Recipe) and recipe.name not in defenses.names():
         defenses.register(recipe.name)(type(recipe.defense))  # a plug-in that this worker has only been sent
-    zoo.obtain(recipe, work.device)
+    recipes.obtain(recipe, work.device)
     return (recipe.cached_path if recipe.cached_path.exists() else recipe.shipped_path).read_bytes()
 
 

@@ -10,9 +10,9 @@ import torch
 
 from rvbench.core.errors import UserError
 from rvbench.core.progress import say
-from rvbench.execution.parcels import Parcel
+from rvbench.execution.payloads import Payload
 from rvbench.execution.pool import RETRIES, OnPass
-from rvbench.execution.remote import Order, RemotePool, perform
+from rvbench.execution.remote import RemotePool, Request, run_request
 
 try:
     import ray
@@ -20,9 +20,9 @@ except ImportError:
     raise UserError("--ray-address needs Ray. Install rvbench with its `ray` extra.") from None
 
 
-def rvbench_job(order: Order, **reused: Parcel) -> Any:
+def rvbench_job(request: Request, **reused: Payload) -> Any:
     stderr = sys.stderr  # Ray shows it on the driver
-    return perform(order, reused, lambda passes: None, lambda line: print(line, file=stderr, flush=True))
+    return run_request(request, reused, lambda passes: None, lambda line: print(line, file=stderr, flush=True))
 
 
 class Cluster(RemotePool):
@@ -48,11 +48,11 @@ class Cluster(RemotePool):
         self._stored: dict[str, Any] = {}
         self._unfinished: set[Any] = set()
 
-    def send(self, order: Order, reused: dict[str, Parcel], on_pass: OnPass) -> Future:
-        for parcel in reused.values():
-            if parcel.key not in self._stored:
-                self._stored[parcel.key] = ray.put(parcel)
-        task = self._task.remote(order, **{name: self._stored[parcel.key] for name, parcel in reused.items()})
+    def send(self, request: Request, reused: dict[str, Payload], on_pass: OnPass) -> Future:
+        for payload in reused.values():
+            if payload.key not in self._stored:
+                self._stored[payload.key] = ray.put(payload)
+        task = self._task.remote(request, **{name: self._stored[payload.key] for name, payload in reused.items()})
         self._unfinished.add(task)
         future = task.future()
         future.add_done_callback(lambda _: self._unfinished.discard(task))

@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 from rvbench.core.progress import say
-from rvbench.execution.parcels import Parcel
+from rvbench.execution.payloads import Payload
 from rvbench.execution.pool import RETRIES, OnPass, WorkerError
-from rvbench.execution.remote import Order, RemotePool
+from rvbench.execution.remote import RemotePool, Request
 
 
 class Processes(RemotePool):
@@ -30,23 +30,23 @@ class Processes(RemotePool):
         self.count, self.window = count, 2 * count
         self._gpus = itertools.cycle(_gpus(device))
         self._own = threading.local()
-        self._attendants = ThreadPoolExecutor(count, initializer=lambda: setattr(self._own, "gpu", next(self._gpus)))
+        self._servers = ThreadPoolExecutor(count, initializer=lambda: setattr(self._own, "gpu", next(self._gpus)))
         self._started: list[subprocess.Popen] = []
         threads = torch.get_num_threads()
         if device.type == "cpu" and threads > 1 and count * threads > (os.cpu_count() or 1):
             say(f"Each of the {count} workers computes with {threads} threads. OMP_NUM_THREADS=1 is usually faster.")
 
-    def send(self, order: Order, reused: dict[str, Parcel], on_pass: OnPass) -> Future:
-        return self._attendants.submit(self._attend, (order, reused), on_pass)
+    def send(self, request: Request, reused: dict[str, Payload], on_pass: OnPass) -> Future:
+        return self._servers.submit(self._serve, (request, reused), on_pass)
 
     def stop(self) -> None:
         for process in self._started:
             process.kill()
-        self._attendants.shutdown(cancel_futures=True)
+        self._servers.shutdown(cancel_futures=True)
         for process in self._started:
             _reap(process)
 
-    def _attend(self, request: tuple[Order, dict[str, Parcel]], on_pass: OnPass) -> Any:
+    def _serve(self, request: tuple[Request, dict[str, Payload]], on_pass: OnPass) -> Any:
         for _ in range(1 + RETRIES):
             with self._closing:
                 if self._closed:

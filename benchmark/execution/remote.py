@@ -15,7 +15,7 @@ import torch
 from rvbench.core.devices import keep_freed_memory
 from rvbench.core.errors import UserError
 from rvbench.core.progress import show_progress
-from rvbench.execution.parcels import Parcel, pack
+from rvbench.execution.payloads import Payload, pack
 from rvbench.execution.pool import Job, OnPass, Pool, WorkerError, finished
 
 _KEPT_VALUES = 2  # a shard's model and its source
@@ -24,8 +24,8 @@ _opened: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
-class Order:
-    call: Parcel  # the function and its work
+class Request:
+    call: Payload  # the function and its work
     threads: int  # the driver's: another count would sum floats in another order, and could change a verdict
     versions: str
 
@@ -33,9 +33,9 @@ class Order:
 class RemotePool(Pool):
     def __init__(self) -> None:
         super().__init__()
-        self._packed: dict[int, tuple[Any, Parcel]] = {}  # holding the object keeps its id from being used again
+        self._packed: dict[int, tuple[Any, Payload]] = {}  # holding the object keeps its id from being used again
 
-    def send(self, order: Order, reused: dict[str, Parcel], on_pass: OnPass) -> Future:
+    def send(self, request: Request, reused: dict[str, Payload], on_pass: OnPass) -> Future:
         raise NotImplementedError
 
     def start(self, job: Job) -> Future:
@@ -45,28 +45,30 @@ class RemotePool(Pool):
             call = pack((job.function, replace(job.work, **dict.fromkeys(values)) if values else job.work))
         except UserError as error:
             return finished(error)
-        return self.send(Order(call, torch.get_num_threads(), _versions()), reused, job.on_pass)
+        return self.send(Request(call, torch.get_num_threads(), _versions()), reused, job.on_pass)
 
-    def _pack_once(self, value: Any) -> Parcel:
+    def _pack_once(self, value: Any) -> Payload:
         if id(value) not in self._packed:
             self._packed[id(value)] = value, pack(value)
         return self._packed[id(value)][1]
 
 
-def perform(order: Order, reused: dict[str, Parcel], on_pass: OnPass, on_line: Callable[[str], object]) -> Any:
+def run_request(request: Request, reused: dict[str, Payload], on_pass: OnPass, on_line: Callable[[str], object]) -> Any:
     """The job's result, or its error in a form that the driver can always unpickle.
 
     It empties `reused`, so that a training set is not held both packed and opened.
     """
-    if order.versions != _versions():
-        return UserError(f"A worker has {_versions()}, but this machine has {order.versions}. Install the same on all.")
+    if request.versions != _versions():
+        return UserError(
+            f"A worker has {_versions()}, but this machine has {request.versions}. Install the same on all."
+        )
     keep_freed_memory()
     show_progress()
-    torch.set_num_threads(order.threads)
+    torch.set_num_threads(request.threads)
     try:
         with redirect_stderr(_Lines(on_line)):
             values = {name: _open_once(reused.pop(name)) for name in list(reused)}
-            function, work = order.call.open()
+            function, work = request.call.open()
             return function(replace(work, **values) if values else work, on_pass)
     except UserError as error:
         return UserError(str(error))
@@ -76,11 +78,11 @@ def perform(order: Order, reused: dict[str, Parcel], on_pass: OnPass, on_line: C
         return described
 
 
-def _open_once(parcel: Parcel) -> Any:
-    _opened[parcel.key] = _opened.pop(parcel.key) if parcel.key in _opened else parcel.open()
+def _open_once(payload: Payload) -> Any:
+    _opened[payload.key] = _opened.pop(payload.key) if payload.key in _opened else payload.open()
     for key in list(_opened)[:-_KEPT_VALUES]:
         del _opened[key]
-    return _opened[parcel.key]
+    return _opened[payload.key]
 
 
 def _versions() -> str:

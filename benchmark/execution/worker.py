@@ -1,4 +1,4 @@
-"""A local worker. Orders arrive on stdin; progress, messages and results leave on stdout."""
+"""A local worker. Requests arrive on stdin; progress, messages and results leave on stdout."""
 
 import os
 import pickle
@@ -14,12 +14,12 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the driver's to answer
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a user's model prints stays out of the replies
-    orders: SimpleQueue[bytes] = SimpleQueue()
+    requests: SimpleQueue[bytes] = SimpleQueue()
 
     def listen() -> None:
         with suppress(EOFError, OSError, pickle.UnpicklingError):
             while True:
-                orders.put(pickle.load(incoming))
+                requests.put(pickle.load(incoming))
         os._exit(0)  # the driver is gone, perhaps killed, so nobody wants the result
 
     def reply(kind: str, value: Any) -> None:
@@ -36,11 +36,11 @@ def main() -> None:
             unreported, reported_at = 0, time.monotonic()
 
     threading.Thread(target=listen, daemon=True).start()
-    from rvbench.execution.remote import perform  # takes seconds, in which Ctrl-C must already be ignored
+    from rvbench.execution.remote import run_request  # takes seconds, in which Ctrl-C must already be ignored
 
     while True:
-        order, reused = pickle.loads(orders.get())
-        reply("result", perform(order, reused, on_pass, lambda line: reply("line", line)))
+        request, reused = pickle.loads(requests.get())
+        reply("result", run_request(request, reused, on_pass, lambda line: reply("line", line)))
         unreported = 0
 
 

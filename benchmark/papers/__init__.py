@@ -1,1 +1,1 @@
-"""The papers' experiments: what they are, how they are run, and how their stored results are read."""
+"""What a paper's experiments are, and how their stored results are read."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from rvbench.papers.experiment import ATTACKED, Cell, Claim, by_threat, worst_case_label
+from rvbench.papers.experiment import ATTACKED, Claim, TableCell, by_threat, worst_case_label
 from rvbench.papers.results import Results, Value
 from rvbench.records.statistics import paired_difference
 
@@ -67,7 +67,7 @@ def verdict(results: Results, claim: Claim, *, worst: bool) -> Verdict:
     return Verdict(HOLDS if holds else UNDECIDED, mean, interval, where)
 
 
-def claimed_cells(results: Results, claim: Claim) -> dict[str, list[Cell]]:
+def claimed_cells(results: Results, claim: Claim) -> dict[str, list[TableCell]]:
     """By the paper's name for the row: those of `first`, then those of `second`."""
     exhibit = results.paper.exhibits[claim.exhibit]
     rows = {row["label"]: row for row in exhibit.rows}
@@ -78,13 +78,15 @@ def claimed_cells(results: Results, claim: Claim) -> dict[str, list[Cell]]:
     }
 
 
-def _comparisons(results: Results, claim: Claim, worst: bool) -> dict[str, list[tuple[list[Cell], list[Cell]]]]:
+def _comparisons(
+    results: Results, claim: Claim, worst: bool
+) -> dict[str, list[tuple[list[TableCell], list[TableCell]]]]:
     """Under a name for each comparison, the cells of its two sides for each training seed."""
     rows = [_grouped(cells, worst) for cells in claimed_cells(results, claim).values()]
     firsts, seconds = rows[: len(claim.first)], rows[len(claim.first) :]
     comparisons = {}
     for index, group in enumerate(firsts[0]):
-        column = worst_case_label(group) if worst and group[0].measure.kind in ATTACKED else group[0].column
+        column = worst_case_label(group) if worst and group[0].spec.kind in ATTACKED else group[0].column
         if len(firsts) > 1:
             comparisons[column] = [(one[index], other[index]) for one, other in zip(firsts, seconds, strict=True)]
         else:
@@ -92,10 +94,10 @@ def _comparisons(results: Results, claim: Claim, worst: bool) -> dict[str, list[
     return comparisons
 
 
-def _grouped(cells: Sequence[Cell], worst: bool) -> list[list[Cell]]:
+def _grouped(cells: Sequence[TableCell], worst: bool) -> list[list[TableCell]]:
     return by_threat(cells) if worst else [[cell] for cell in cells]
 
 
-def _value(results: Results, cells: Sequence[Cell], worst: bool) -> Value | None:
-    measures = [cell.measure for cell in cells]
-    return results.worst_case(measures) if worst and measures[0].kind in ATTACKED else results.under_protocol(*measures)
+def _value(results: Results, cells: Sequence[TableCell], worst: bool) -> Value | None:
+    specs = [cell.spec for cell in cells]
+    return results.worst_case(specs) if worst and specs[0].kind in ATTACKED else results.under_protocol(*specs)

@@ -9,17 +9,17 @@ from typing import Any
 
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.radius import format_eps, parse_eps
-from rvbench.profiles import DEFAULT_DATASET
+from rvbench.defaults import DEFAULT_DATASET
 
 FOLDER = Path(__file__).parent
 PUBLISHED = Path(__file__).with_name("published.toml")
 
 STRONGEST = "cascade"  # joins the paper's attacks in every worst case
-ATTACKED = ("robust", "transfer", "detection")  # the kinds of measure that have a worst case
+ATTACKED = ("robust", "transfer", "detection")  # the kinds of cell that have a worst case
 
 
 @dataclass(frozen=True, kw_only=True)
-class Measure:
+class CellSpec:
     """What one cell shows."""
 
     kind: str  # clean, member, one of ATTACKED, or the name of an observation
@@ -34,7 +34,7 @@ class Measure:
     parts: tuple[str, ...] = ()  # submodules
 
     @property
-    def job(self) -> "Measure":
+    def job(self) -> "CellSpec":
         """The work whose record holds this cell."""
         whole = replace(self, figure="", member=0, parts=())
         if self.kind == "clean":
@@ -42,7 +42,7 @@ class Measure:
         return replace(whole, kind="transfer", attack="fgsm") if self.kind == "member" else whole
 
     @property
-    def strongest(self) -> "Measure":
+    def strongest(self) -> "CellSpec":
         return replace(self, attack=STRONGEST)
 
 
@@ -65,28 +65,28 @@ class Scale:
 
 
 @dataclass(frozen=True)
-class Cell:
+class TableCell:
     row: str
     column: str
-    measure: Measure
+    spec: CellSpec
 
 
-def by_threat(cells: Sequence[Cell]) -> list[list[Cell]]:
+def by_threat(cells: Sequence[TableCell]) -> list[list[TableCell]]:
     """Groups of cells that differ only in their attack, and so share one worst case."""
-    groups: dict[tuple[str, Measure], list[Cell]] = {}
+    groups: dict[tuple[str, CellSpec], list[TableCell]] = {}
     for cell in cells:
-        groups.setdefault((cell.row, cell.measure.strongest), []).append(cell)
+        groups.setdefault((cell.row, cell.spec.strongest), []).append(cell)
     return list(groups.values())
 
 
-def worst_case_label(group: Sequence[Cell]) -> str:
-    measure = group[0].measure
-    return f"{'transfer, ' if measure.kind == 'transfer' else ''}{measure.dataset} at {format_eps(measure.eps)}"
+def worst_case_label(group: Sequence[TableCell]) -> str:
+    spec = group[0].spec
+    return f"{'transfer, ' if spec.kind == 'transfer' else ''}{spec.dataset} at {format_eps(spec.eps)}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Exhibit:
-    """A table or a figure. Each row and column gives some fields of a Measure, over those of `shared`."""
+    """A table or a figure. Each row and column gives some fields of a CellSpec, over those of `shared`."""
 
     name: str
     title: str
@@ -101,7 +101,7 @@ class Exhibit:
     def is_table(self) -> bool:
         return not self.drawing
 
-    def cell(self, row: Mapping[str, Any], column: Mapping[str, Any], scale: Scale | None) -> Cell:
+    def cell(self, row: Mapping[str, Any], column: Mapping[str, Any], scale: Scale | None) -> TableCell:
         """At `scale`, or with none as the paper has it."""
         layers, stands_in = (self.shared, row, column), scale is not None and scale.stands_in
         values = {name: value for layer in layers for name, value in layer.items()}
@@ -112,16 +112,16 @@ class Exhibit:
         values |= {"settings": tuple(sorted(settings.items())), "parts": tuple(values.get("parts", ()))}
         values |= {"eps": parse_eps(values["eps"], "linf"), **({"dataset": DEFAULT_DATASET} if stands_in else {})}
         label = row.get("stand_in", row["label"]) if stands_in else row["label"]
-        return Cell(label, column["label"].format(dataset=values["dataset"]), Measure(**values))
+        return TableCell(label, column["label"].format(dataset=values["dataset"]), CellSpec(**values))
 
-    def cells(self, scale: Scale | None) -> list[Cell]:
+    def cells(self, scale: Scale | None) -> list[TableCell]:
         """Row by row. Columns that differ only in their dataset coincide where one dataset stands in for all."""
         return list(dict.fromkeys(self.cell(row, column, scale) for row in self.rows for column in self.columns))
 
-    def jobs(self, scale: Scale) -> list[Measure]:
-        measures = [cell.measure for cell in self.cells(scale)]
-        measures += [measure.strongest for measure in measures if measure.kind in ATTACKED]
-        return list(dict.fromkeys(measure.job for measure in measures))
+    def jobs(self, scale: Scale) -> list[CellSpec]:
+        specs = [cell.spec for cell in self.cells(scale)]
+        specs += [spec.strongest for spec in specs if spec.kind in ATTACKED]
+        return list(dict.fromkeys(spec.job for spec in specs))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,7 +164,7 @@ class Paper:
             words += ["--set", f"{name}={value}"]
         return shlex.join(words)
 
-    def published(self, exhibit: Exhibit) -> dict[Cell, float]:
+    def published(self, exhibit: Exhibit) -> dict[TableCell, float]:
         rows = tomllib.loads(PUBLISHED.read_text(encoding="utf-8")).get(self.name, {}).get(exhibit.name, {})
         cells = exhibit.cells(None)
         return {

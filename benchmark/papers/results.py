@@ -13,8 +13,8 @@ from itertools import permutations
 import numpy as np
 
 from rvbench.core.keys import digest
-from rvbench.papers.experiment import Measure, Paper, Scale
-from rvbench.records.detection import Readings
+from rvbench.papers.experiment import CellSpec, Paper, Scale
+from rvbench.records.detection import DetectorScores
 from rvbench.records.outcomes import Outcomes, worst_case
 from rvbench.records.statistics import accuracy_interval
 from rvbench.records.store import Record, Store
@@ -28,11 +28,11 @@ def fingerprint(record: Record) -> str:
     return digest([record[name] for name in ("attack", "norm", "eps", "outcomes", "provenance")])[:24]
 
 
-def entry_key(paper: Paper, scale: Scale, job: Measure) -> str:
+def entry_key(paper: Paper, scale: Scale, job: CellSpec) -> str:
     return digest(paper.name, paper.random_images, paper.attack_settings, asdict(scale), asdict(job))
 
 
-def write_entry(store: Store, paper: Paper, scale: Scale, job: Measure, command: str, contents: Record) -> None:
+def write_entry(store: Store, paper: Paper, scale: Scale, job: CellSpec, command: str, contents: Record) -> None:
     """`contents` is {"record": a fingerprint} or {"observed": the data of a figure}."""
     key = entry_key(paper, scale, job)
     known = store.read(ENTRIES, key)
@@ -98,29 +98,29 @@ class Results:
     paper: Paper
     scale: Scale
 
-    def record(self, measure: Measure) -> Record | None:
-        entry = self.archive.entries.get(entry_key(self.paper, self.scale, measure.job))
+    def record(self, spec: CellSpec) -> Record | None:
+        entry = self.archive.entries.get(entry_key(self.paper, self.scale, spec.job))
         return entry and (entry.get("observed") or self.archive.records.get(entry["record"]))
 
-    def under_protocol(self, measure: Measure) -> Value | None:
-        record = self.record(measure)
+    def under_protocol(self, spec: CellSpec) -> Value | None:
+        record = self.record(spec)
         if record is None:
             return None
-        if measure.kind == "member":
-            accuracy = record["member_clean_accuracy"][measure.member]
+        if spec.kind == "member":
+            accuracy = record["member_clean_accuracy"][spec.member]
             return Value(accuracy, accuracy_interval(accuracy, record["n"]))
-        if measure.kind == "detection":
-            return _detection(record, measure.figure)
-        if measure.kind == "transfer":
+        if spec.kind == "detection":
+            return _detection(record, spec.figure)
+        if spec.kind == "transfer":
             return _transfer([record])
-        return _accuracy(Outcomes.from_json(record["outcomes"][measure.kind]).per_sample, [record])
+        return _accuracy(Outcomes.from_json(record["outcomes"][spec.kind]).per_sample, [record])
 
-    def worst_case(self, measures: Sequence[Measure]) -> Value | None:
-        """Over measures that differ only in their attack, and `cascade`. It waits until all of them have run."""
-        first = measures[0]
-        records = [record for record in map(self.record, [first.strongest, *measures]) if record]
+    def worst_case(self, specs: Sequence[CellSpec]) -> Value | None:
+        """Over cells that differ only in their attack, and `cascade`. It waits until all of them have run."""
+        first = specs[0]
+        records = [record for record in map(self.record, [first.strongest, *specs]) if record]
         # Weights differ where a model was trained again and only some of its attacks have been repeated.
-        if len(records) <= len(measures) or len({digest(r["provenance"]["weights_sha256"]) for r in records}) > 1:
+        if len(records) <= len(specs) or len({digest(r["provenance"]["weights_sha256"]) for r in records}) > 1:
             return None
         if first.kind == "transfer":
             return _transfer(records)
@@ -154,7 +154,7 @@ def _detection(record: Record, figure: str) -> Value:
     if share is None or figure != "balanced_accuracy":
         return Value(share, interval, warnings=warnings)
     clean, attacked = (
-        Readings(*(np.array(record["outcomes"][name][part]) for part in ("wrong", "alarm")))
+        DetectorScores(*(np.array(record["outcomes"][name][part]) for part in ("wrong", "alarm")))
         for name in ("clean", "attacked")
     )
     # The detection rate is a ratio, since only successful examples count. This is its linearisation by image.

@@ -12,7 +12,7 @@ from rvbench.records.store import Record
 
 
 @dataclass(frozen=True)
-class Readings:
+class DetectorScores:
     """For one point of each image and each draw (n, draws): is it misclassified, and how loud is the alarm?"""
 
     wrong: np.ndarray
@@ -32,7 +32,7 @@ class Readings:
         return {"wrong": self.wrong.astype(int).tolist(), "alarm": self.alarm.tolist()}
 
 
-def attackers_choice(candidates: Sequence[Readings]) -> np.ndarray:
+def attackers_choice(candidates: Sequence[DetectorScores]) -> np.ndarray:
     """For each image, the candidate that evades most often; failing that a misclassified one; then the quietest."""
     criteria = [[each.alarm.mean(1), -each.fooled.astype(float), -each.evasion] for each in candidates]
     return np.lexsort(np.array(criteria).transpose(1, 2, 0))[:, 0]
@@ -63,7 +63,7 @@ def mean_of_two(first: float, first_n: int, second: float, second_n: int) -> tup
     return mean, (float(mean - below), float(mean + above))
 
 
-def detection_fields(clean: Readings, attacked: Readings) -> Record:
+def detection_fields(clean: DetectorScores, attacked: DetectorScores) -> Record:
     """Negatives are all clean images. Positives are the misclassified points of images that were right when clean."""
     right = ~clean.fooled
     positives = attacked.alarm[right & attacked.fooled]

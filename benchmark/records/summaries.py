@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from rvbench.records.masking_checks import findings_between
 from rvbench.records.outcomes import Outcomes, worst_case
-from rvbench.records.signs import signs_between
 from rvbench.records.statistics import accuracy_interval
 from rvbench.records.store import Record
 
@@ -34,7 +34,7 @@ def worst_case_run(runs: Sequence[Record]) -> Record:
     for code in _OF_ONE_ATTACK:
         if not all(any(warning["code"] == code for warning in run["warnings"]) for run in runs):
             warnings.pop(code, None)
-    warnings |= {sign.code: asdict(sign) for sign in signs_between(_by_attack(runs))}
+    warnings |= {sign.code: asdict(sign) for sign in findings_between(_by_attack(runs))}
     return {
         **runs[0],
         **accuracy_fields(outcomes),

@@ -19,7 +19,7 @@ def audit_reports(records: Sequence[Record]) -> Iterator[str]:
         count = len(record["warnings"])
         verdict = f"{count} finding(s), above." if count else "No findings. That does not prove robustness."
         plain, worst = (percent(run["robust_accuracy"], run["ci95"]) for run in (pgd, record))
-        subject = f"{defense_label(record)}, {threat_label(record)} ({scale(record)})"
-        ending = f"{subject}: plain PGD {plain}, worst case {worst}"
+        heading = f"{defense_label(record)}, {threat_label(record)} ({scale(record)})"
+        ending = f"{heading}: plain PGD {plain}, worst case {worst}"
         yield f"{run_table(runs).render()}\n{remarks(runs)}\n{verdict}\n{markdown_text(ending)}"
         runs = []

@@ -12,19 +12,19 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from rvbench.core.radius import format_eps
-from rvbench.papers.experiment import ATTACKED, Cell, Exhibit, by_threat
+from rvbench.papers.experiment import ATTACKED, Exhibit, TableCell, by_threat
 from rvbench.papers.results import Results, Value
 from rvbench.records.store import Record
 from rvbench.reports.papers import scale_label
-from rvbench.reports.pictures import plain, save_figure
+from rvbench.reports.plots import plain, save_figure
 
-Observed = Sequence[tuple[Cell, Record]]
+Observed = Sequence[tuple[TableCell, Record]]
 
 
 def draw(results: Results, exhibit: Exhibit, path: Path) -> bool:
     """False, with nothing drawn, if none of it has been run. A figure with gaps names the command that fills them."""
     cells = exhibit.cells(results.scale)
-    observed = [(cell, record) for cell in cells if (record := results.record(cell.measure))]
+    observed = [(cell, record) for cell in cells if (record := results.record(cell.spec))]
     if not observed:
         return False
     figure = Figure(layout="constrained")
@@ -43,11 +43,11 @@ def _panels(figure: Figure, rows: int, columns: int, width: float, height: float
     return figure.subplots(rows, columns, squeeze=False)
 
 
-def _values(results: Results, cells: Sequence[Cell]) -> list[tuple[str, Cell, Value | None]]:
+def _values(results: Results, cells: Sequence[TableCell]) -> list[tuple[str, TableCell, Value | None]]:
     """Under each column's name, and the worst cases under a name of their own."""
-    values = [(cell.column, cell, results.under_protocol(cell.measure)) for cell in cells]
-    groups = [group for group in by_threat(cells) if group[0].measure.kind in ATTACKED]
-    return values + [("Worst case", each[0], results.worst_case([cell.measure for cell in each])) for each in groups]
+    values = [(cell.column, cell, results.under_protocol(cell.spec)) for cell in cells]
+    groups = [group for group in by_threat(cells) if group[0].spec.kind in ATTACKED]
+    return values + [("Worst case", each[0], results.worst_case([cell.spec for cell in each])) for each in groups]
 
 
 def _line(axes: Axes, points: dict[str, Value | None], label: str, shift: float = 0) -> None:
@@ -60,17 +60,17 @@ def _line(axes: Axes, points: dict[str, Value | None], label: str, shift: float 
     axes.grid(alpha=0.3)
 
 
-def _accuracy_remark(cells: Sequence[Cell]) -> str:
+def _accuracy_remark(cells: Sequence[TableCell]) -> str:
     return (
-        f"Linf {format_eps(cells[0].measure.eps)}, with 95% intervals. Named attacks follow the paper's protocol; "
+        f"Linf {format_eps(cells[0].spec.eps)}, with 95% intervals. Named attacks follow the paper's protocol; "
         "the worst case includes cascade."
     )
 
 
-def by_dataset(figure: Figure, results: Results, cells: Sequence[Cell], observed: Observed) -> str:
+def by_dataset(figure: Figure, results: Results, cells: Sequence[TableCell], observed: Observed) -> str:
     panels: dict[str, dict[str, dict[str, Value | None]]] = defaultdict(lambda: defaultdict(dict))
     for name, cell, value in _values(results, cells):
-        panels[name][cell.row][cell.measure.dataset] = value
+        panels[name][cell.row][cell.spec.dataset] = value
     for axes, (name, lines) in zip(_panels(figure, 1, len(panels), 2.7, 3)[0], panels.items(), strict=True):
         for index, (label, points) in enumerate(lines.items()):
             _line(axes, points, label, 0.07 * (index - (len(lines) - 1) / 2))
@@ -80,7 +80,7 @@ def by_dataset(figure: Figure, results: Results, cells: Sequence[Cell], observed
     return _accuracy_remark(cells)
 
 
-def by_row(figure: Figure, results: Results, cells: Sequence[Cell], observed: Observed) -> str:
+def by_row(figure: Figure, results: Results, cells: Sequence[TableCell], observed: Observed) -> str:
     """The first column goes into the panel of each other one."""
     lines: dict[str, dict[str, Value | None]] = defaultdict(dict)
     for name, cell, value in _values(results, cells):
@@ -94,7 +94,7 @@ def by_row(figure: Figure, results: Results, cells: Sequence[Cell], observed: Ob
     return _accuracy_remark(cells)
 
 
-def history(figure: Figure, results: Results, cells: Sequence[Cell], observed: Observed) -> str:
+def history(figure: Figure, results: Results, cells: Sequence[TableCell], observed: Observed) -> str:
     axes = _panels(figure, 1, 1, 7, 3.6)[0, 0]
     for cell, record in observed:
         axes.plot(record["epochs"], 100 * np.array(record["accuracy"]), marker="o", ms=3, label=cell.row)
@@ -105,7 +105,7 @@ def history(figure: Figure, results: Results, cells: Sequence[Cell], observed: O
     return f"Linf {format_eps(observed[0][1]['eps'])}, on the validation images and not the n test images; one seed."
 
 
-def matrices(figure: Figure, results: Results, cells: Sequence[Cell], observed: Observed) -> str:
+def matrices(figure: Figure, results: Results, cells: Sequence[TableCell], observed: Observed) -> str:
     rows, columns = list(dict.fromkeys(c.row for c in cells)), list(dict.fromkeys(c.column for c in cells))
     panels, records = _panels(figure, len(columns), len(rows), 2.7, 2.6), dict(observed)
     for cell in cells:
@@ -123,7 +123,7 @@ def matrices(figure: Figure, results: Results, cells: Sequence[Cell], observed: 
         axes.set_yticks(range(len(matrix)), names)
         axes.set(xlabel="member tested", ylabel="member attacked")
     figure.colorbar(image, ax=panels, label="accuracy (%)", shrink=0.7)
-    radii = dict.fromkeys(f"{format_eps(cell.measure.eps)} on {cell.measure.dataset}" for cell in cells)
+    radii = dict.fromkeys(f"{format_eps(cell.spec.eps)} on {cell.spec.dataset}" for cell in cells)
     return f"Linf {', '.join(radii)}, under the paper's protocol."
 
 
@@ -141,7 +141,7 @@ def _gallery(figure: Figure, columns: dict[str, np.ndarray]) -> np.ndarray:
     return panels
 
 
-def saliency(figure: Figure, results: Results, cells: Sequence[Cell], observed: Observed) -> str:
+def saliency(figure: Figure, results: Results, cells: Sequence[TableCell], observed: Observed) -> str:
     record = observed[0][1]
     titles = {"images": "image", "grad_cam": "Guided Grad-CAM", "backpropagation": "guided backpropagation"}
     sides = enumerate(("clean", "adversarial"))
@@ -155,14 +155,14 @@ def saliency(figure: Figure, results: Results, cells: Sequence[Cell], observed: 
     )
 
 
-def reconstruction(figure: Figure, results: Results, cells: Sequence[Cell], observed: Observed) -> str:
+def reconstruction(figure: Figure, results: Results, cells: Sequence[TableCell], observed: Observed) -> str:
     first = observed[0][1]
     inputs = {"adversarial": _pictures(first["images"]), "masked": _pictures(first["masked"])}
     _gallery(figure, inputs | {cell.row: _pictures(record["restored"]) for cell, record in observed})
     return f"The examples are Eq. 3's, at Linf {format_eps(first['eps'])}. Visible patches are shown as they came."
 
 
-def detector_space(figure: Figure, results: Results, cells: Sequence[Cell], observed: Observed) -> str:
+def detector_space(figure: Figure, results: Results, cells: Sequence[TableCell], observed: Observed) -> str:
     for axes, (cell, record) in zip(_panels(figure, 1, len(observed), 3, 3)[0], observed, strict=True):
         parts = np.split(np.array(record["points"]), [record["clean"]])
         for name, points, marker in zip(("clean", "adversarial"), parts, "o^", strict=True):
@@ -170,10 +170,10 @@ def detector_space(figure: Figure, results: Results, cells: Sequence[Cell], obse
         axes.set_title(f"{cell.row}, {cell.column}", fontsize=9)
         axes.set(xticks=[], yticks=[])
         axes.legend(fontsize=7)
-    return f"Examples that fool the undefended classifier at Linf {format_eps(cells[0].measure.eps)}."
+    return f"Examples that fool the undefended classifier at Linf {format_eps(cells[0].spec.eps)}."
 
 
-def member_space(figure: Figure, results: Results, cells: Sequence[Cell], observed: Observed) -> str:
+def member_space(figure: Figure, results: Results, cells: Sequence[TableCell], observed: Observed) -> str:
     record, markers = observed[0][1], "o^sDvP"
     labels, members = record["labels"], len(record["features"]) // len(record["labels"])
     titles = {"features": "the members' features", "latents": "after the projector"}
@@ -187,7 +187,7 @@ def member_space(figure: Figure, results: Results, cells: Sequence[Cell], observ
     return f"{len(labels)} test images for each member. Colour is the true class."
 
 
-_DRAWINGS: dict[str, Callable[[Figure, Results, Sequence[Cell], Observed], str]] = {
+_DRAWINGS: dict[str, Callable[[Figure, Results, Sequence[TableCell], Observed], str]] = {
     drawing.__name__: drawing
     for drawing in (by_dataset, by_row, history, matrices, saliency, reconstruction, detector_space, member_space)
 }

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from rvbench.core.radius import format_eps
 from rvbench.papers.claims import CAVEAT, NOT_RUN, Verdict, claimed_cells, verdict
-from rvbench.papers.experiment import ATTACKED, Cell, Exhibit, by_threat, worst_case_label
+from rvbench.papers.experiment import ATTACKED, Exhibit, TableCell, by_threat, worst_case_label
 from rvbench.papers.results import Results, Value
 from rvbench.reports.tables import Table, latex_text, markdown_text, percent
 
@@ -37,14 +37,14 @@ class Section:
 class Shown:
     """A cell's text, and its value, low and high for a spreadsheet."""
 
-    cell: Cell
+    cell: TableCell
     text: str
     numbers: Sequence[str] = ("", "", "")
     warnings: Sequence[str] = ()
 
 
-def scale_label(results: Results, cells: Iterable[Cell]) -> str:
-    datasets = ", ".join(dict.fromkeys(cell.measure.dataset for cell in cells))
+def scale_label(results: Results, cells: Iterable[TableCell]) -> str:
+    datasets = ", ".join(dict.fromkeys(cell.spec.dataset for cell in cells))
     stand_in = " (standing in for the paper's data)" if results.scale.stands_in else ""
     return f"{datasets}{stand_in}, {results.scale}"
 
@@ -57,7 +57,7 @@ def table_section(results: Results, exhibit: Exhibit) -> Section:
     def add(source: str, caption: str, shown: Sequence[Shown]) -> None:
         section.parts += [_panel(caption, shown), *_warnings(shown)]
         for each in filter(lambda each: each.text, shown):
-            names = [paper.name, exhibit.name, each.cell.row, each.cell.column, source, each.cell.measure.dataset]
+            names = [paper.name, exhibit.name, each.cell.row, each.cell.column, source, each.cell.spec.dataset]
             scale, missing = "" if source == PUBLISHED else str(results.scale), command * (each.text == NOT_RUN)
             section.lines.append([*names, scale, *each.numbers, " ".join(each.warnings), missing])
             section.commands = section.commands or [command] * bool(missing)
@@ -65,31 +65,31 @@ def table_section(results: Results, exhibit: Exhibit) -> Section:
     if published := paper.published(exhibit):
         texts = {cell: str(published.get(cell, "")) for cell in exhibit.cells(None)}
         shown = [Shown(cell, text, (text, "", "")) for cell, text in texts.items()]
-        datasets = ", ".join(dict.fromkeys(cell.measure.dataset for cell in texts))
+        datasets = ", ".join(dict.fromkeys(cell.spec.dataset for cell in texts))
         add(PUBLISHED, f"Published ({datasets}); not measured here.", shown)
-    if cells[0].measure.kind == "size":
+    if cells[0].spec.kind == "size":
         add("counted", f"Ours, counted ({scale_label(results, cells)}).", [_size(results, cell) for cell in cells])
         return section
     where = f"{scale_label(results, cells)}; Linf {_radii(cells)}"
-    shown = [_measured(cell, results.under_protocol(cell.measure)) for cell in cells]
+    shown = [_measured(cell, results.under_protocol(cell.spec)) for cell in cells]
     add(PROTOCOL, f"Measured under the paper's protocol ({where}). In %, with 95% intervals.", shown)
-    if groups := [group for group in by_threat(cells) if group[0].measure.kind in ATTACKED]:
-        caption = f"Measured worst case ({where}): {_WORST_CASES[groups[0][0].measure.kind]}."
+    if groups := [group for group in by_threat(cells) if group[0].spec.kind in ATTACKED]:
+        caption = f"Measured worst case ({where}): {_WORST_CASES[groups[0][0].spec.kind]}."
         add(WORST, caption, _worst_cases(results, groups))
     return section
 
 
-def _radii(cells: Sequence[Cell]) -> str:
+def _radii(cells: Sequence[TableCell]) -> str:
     """With their datasets, where rows differ in both."""
     radii: dict[str, dict[str, None]] = defaultdict(dict)
     for cell in cells:
-        radii[cell.measure.dataset][format_eps(cell.measure.eps)] = None
+        radii[cell.spec.dataset][format_eps(cell.spec.eps)] = None
     listed = {dataset: ", ".join(each) for dataset, each in radii.items()}
     alike = len(set(listed.values())) == 1
     return next(iter(listed.values())) if alike else ", ".join(f"{eps} on {name}" for name, eps in listed.items())
 
 
-def _measured(cell: Cell, value: Value | None) -> Shown:
+def _measured(cell: TableCell, value: Value | None) -> Shown:
     if value is None or value.share is None or value.interval is None:
         text = "no successful examples" if value else NOT_RUN
         return Shown(cell, text, (text, "", ""))
@@ -97,17 +97,17 @@ def _measured(cell: Cell, value: Value | None) -> Shown:
     return Shown(cell, percent(value.share, list(value.interval)), numbers, value.warnings)
 
 
-def _worst_cases(results: Results, groups: Sequence[list[Cell]]) -> list[Shown]:
+def _worst_cases(results: Results, groups: Sequence[list[TableCell]]) -> list[Shown]:
     one_each = len(groups) == len({group[0].row for group in groups})
     shown = []
     for group in groups:
-        cell = Cell(group[0].row, "Worst case" if one_each else worst_case_label(group), group[0].measure)
-        shown.append(_measured(cell, results.worst_case([each.measure for each in group])))
+        cell = TableCell(group[0].row, "Worst case" if one_each else worst_case_label(group), group[0].spec)
+        shown.append(_measured(cell, results.worst_case([each.spec for each in group])))
     return shown
 
 
-def _size(results: Results, cell: Cell) -> Shown:
-    sizes, parts, figure = results.record(cell.measure), cell.measure.parts, cell.measure.figure
+def _size(results: Results, cell: TableCell) -> Shown:
+    sizes, parts, figure = results.record(cell.spec), cell.spec.parts, cell.spec.figure
     if sizes is None:
         text = NOT_RUN
     elif figure == "parameters":
@@ -143,7 +143,7 @@ def claims_section(results: Results) -> Section:
     section = Section(f"{paper.name}: the paper's claims")
     for claim in paper.claims:
         cells = [cell for row in claimed_cells(results, claim).values() for cell in row]
-        datasets, seeds = ", ".join(dict.fromkeys(cell.measure.dataset for cell in cells)), len(claim.first)
+        datasets, seeds = ", ".join(dict.fromkeys(cell.spec.dataset for cell in cells)), len(claim.first)
         verdicts = {PROTOCOL: verdict(results, claim, worst=False), WORST: verdict(results, claim, worst=True)}
         evidence = f"{claim.exhibit}, {datasets}, {seeds} training seed{'s' * (seeds > 1)}"
         rows.append([claim.text, evidence, *map(verdict_text, verdicts.values())])

@@ -12,7 +12,7 @@ from rvbench.core.model import eval_mode
 from rvbench.defenses.adversarial.pgd_at import AdversarialTraining
 from rvbench.defenses.base import defenses
 from rvbench.defenses.networks import ARCHITECTURES, network
-from rvbench.defenses.training.stage import Batch, Stage, Workshop
+from rvbench.defenses.training.stage import Batch, Stage, TrainingContext
 from rvbench.defenses.training.validation import accuracy
 
 
@@ -36,8 +36,8 @@ class EnsembleAdversarialTraining(AdversarialTraining):
             if arch not in ARCHITECTURES:
                 raise unknown_name("arch", arch, ARCHITECTURES)
 
-    def stages(self, model: nn.Module, workshop: Workshop) -> list[Stage]:
-        sources: list[nn.Module] = [network(arch, workshop.task) for arch in self._archs()]
+    def stages(self, model: nn.Module, context: TrainingContext) -> list[Stage]:
+        sources: list[nn.Module] = [network(arch, context.task) for arch in self._archs()]
         return [
             *(self._source_stage(f"source {number}", source) for number, source in enumerate(sources, 1)),
             replace(self.stage(model), loss=lambda batch: self.mixed_loss(model, [model, *sources], batch)),

@@ -13,9 +13,9 @@ from rvbench.core.method import Profiles
 from rvbench.core.model import eval_mode
 from rvbench.defenses.adversarial.awp import perturbed_loss
 from rvbench.defenses.adversarial.pgd_at import AdversarialTraining
-from rvbench.defenses.adversarial.strategy import Plan, Strategy, planned_attack
+from rvbench.defenses.adversarial.strategy import AttackPlan, Strategy, planned_attack
 from rvbench.defenses.base import defenses
-from rvbench.defenses.training.stage import Batch, Stage, Workshop
+from rvbench.defenses.training.stage import Batch, Stage, TrainingContext
 from rvbench.defenses.training.validation import accuracy, accuracy_under
 
 # As fractions of train_eps: 7/255 to 15/255 and 2/255 to 5/255 at a radius of 8/255.
@@ -54,9 +54,9 @@ class LearnedStrategyTraining(AdversarialTraining):
                 f"({self.max_attack_steps}). Change one of the two."
             )
 
-    def stages(self, model: nn.Module, workshop: Workshop) -> list[Stage]:
+    def stages(self, model: nn.Module, context: TrainingContext) -> list[Stage]:
         options = (RADII, STEP_SIZES, range(self.min_attack_steps, self.max_attack_steps + 1))
-        strategy = Strategy(options, workshop.task, self.strategy_arch if self.strategy == "learned" else None)
+        strategy = Strategy(options, context.task, self.strategy_arch if self.strategy == "learned" else None)
         loss = partial(self.planned_loss, model, strategy)
         # The weight perturbation and the reward belong to the whole batch.
         return [replace(self.stage(model), loss=loss, extras=strategy, divisible=False)]
@@ -69,7 +69,7 @@ class LearnedStrategyTraining(AdversarialTraining):
         criterion = partial(functional.cross_entropy, target=batch.y)
         return perturbed_loss(model, self.examples(model, batch, plan), criterion, self.gamma)
 
-    def examples(self, model: nn.Module, batch: Batch, plan: Plan) -> Tensor:
+    def examples(self, model: nn.Module, batch: Batch, plan: AttackPlan) -> Tensor:
         """Clipped back to train_eps, as in the authors' LAS-AWP: a larger radius only widens the search."""
         return self.threat.project(planned_attack(model, batch.x, batch.y, self.threat, plan), around=batch.x)
 

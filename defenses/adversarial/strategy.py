@@ -15,7 +15,7 @@ from rvbench.defenses.networks import network
 from rvbench.defenses.networks.layers import Task
 
 
-class Plan(NamedTuple):
+class AttackPlan(NamedTuple):
     """One value for each image. Lengths are fractions of eps."""
 
     radius: Tensor
@@ -23,7 +23,7 @@ class Plan(NamedTuple):
     steps: Tensor
 
 
-def planned_attack(model: nn.Module, x: Tensor, y: Tensor, threat: Threat, plan: Plan) -> Tensor:
+def planned_attack(model: nn.Module, x: Tensor, y: Tensor, threat: Threat, plan: AttackPlan) -> Tensor:
     radius, step_size = per_image(plan.radius * threat.eps), per_image(plan.step_size * threat.eps)
     low, high = (x - radius).clamp_(min=0), (x + radius).clamp_(max=1)
     points, objective = threat.random_point(x), expected_loss(Target(model), y)
@@ -43,7 +43,7 @@ class Strategy(nn.Module):
         self.options, self.sizes = options, [len(values) for values in options]
         self.network = network(arch, replace(task, classes=sum(self.sizes))) if arch else None
 
-    def forward(self, x: Tensor) -> tuple[Plan, Tensor]:
+    def forward(self, x: Tensor) -> tuple[AttackPlan, Tensor]:
         """A sampled plan and, for each image, its log-probability."""
         logits = self.network(x).float() if self.network else x.new_zeros(len(x), sum(self.sizes))
         fields, log_probability = [], x.new_zeros(len(x))
@@ -53,7 +53,7 @@ class Strategy(nn.Module):
             chosen = (log_p.detach() - torch.empty_like(log_p).exponential_().log()).argmax(1)
             fields.append(x.new_tensor(values)[chosen])
             log_probability = log_probability + log_p.gather(1, chosen[:, None]).squeeze(1)
-        return Plan(*fields), log_probability
+        return AttackPlan(*fields), log_probability
 
     def reinforce(self, log_probability: Tensor, reward: Tensor, lr: float) -> None:
         """One step of REINFORCE, by SGD without momentum, so that the weights are the only state."""

@@ -15,8 +15,8 @@ from rvbench.defenses.adversarial.fat import FAST_STEP_SIZE, adversarial_loss
 from rvbench.defenses.adversarial.pgd_at import AdversarialTraining
 from rvbench.defenses.adversarial.subspace import Subspace, write_array
 from rvbench.defenses.base import defenses
-from rvbench.defenses.training.optimizers import Descent
-from rvbench.defenses.training.stage import Batch, Stage, Workshop
+from rvbench.defenses.training.optimizers import OptimizerConfig
+from rvbench.defenses.training.stage import Batch, Stage, TrainingContext
 
 
 @defenses.register("sub_at")
@@ -53,9 +53,9 @@ class SubspaceTraining(AdversarialTraining):
         attack = PGD(steps=self.attack_steps, step_size=self.attack_step_size)
         return adversarial_loss(model, batch, attack, self.threat)
 
-    def stages(self, model: nn.Module, workshop: Workshop) -> list[Stage]:
-        snapshots = workshop.folder / "snapshots"
-        return [self._trajectory(model, snapshots), self._retraining(model, snapshots, workshop.folder / "basis")]
+    def stages(self, model: nn.Module, context: TrainingContext) -> list[Stage]:
+        snapshots = context.folder / "snapshots"
+        return [self._trajectory(model, snapshots), self._retraining(model, snapshots, context.folder / "basis")]
 
     def _trajectory(self, model: nn.Module, snapshots: Path) -> Stage:
         def save(steps_done: int) -> None:
@@ -94,7 +94,7 @@ class SubspaceTraining(AdversarialTraining):
             loss=lambda batch: adversarial_loss(model, batch, attack, threat),
             epochs=self.subspace_epochs,
             # Weight decay or Adam's scaling would leave the subspace; momentum and clipping do not.
-            descent=Descent(optimizer="sgd", lr=self.subspace_lr, clip_norm=self.clip_norm),
+            descent=OptimizerConfig(optimizer="sgd", lr=self.subspace_lr, clip_norm=self.clip_norm),
             setup=fit_and_rewind,
             before_step=project_gradient,
         )

@@ -1,4 +1,4 @@
-"""Fits a detector and scores the held-out images that set its threshold. The zoo finds, locks and caches the file."""
+"""Fits a detector and scores the held-out images that set its threshold."""
 
 import copy
 import time
@@ -16,13 +16,13 @@ from rvbench.core.fingerprint import tensor_digest
 from rvbench.core.keys import digest
 from rvbench.core.progress import say
 from rvbench.core.seeds import seeded
-from rvbench.defenses import zoo
+from rvbench.defenses import recipes
 from rvbench.defenses.base import Defense
 from rvbench.defenses.detectors.base import Detector, GuardedClassifier, Scorer, TrainedDetector
 from rvbench.defenses.detectors.features import in_batches
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.training.data import Split, hold_out
-from rvbench.defenses.training.stage import Stage, Workshop
+from rvbench.defenses.training.stage import Stage, TrainingContext
 from rvbench.defenses.weight_files import read_weights
 
 
@@ -35,19 +35,19 @@ class ScorerTraining(Defense):
     def build(self, task: Task) -> nn.Module:
         return self.untrained(task)
 
-    def stages(self, model: nn.Module, workshop: Workshop) -> list[Stage]:
-        return self.detector.stages(model, workshop)
+    def stages(self, model: nn.Module, context: TrainingContext) -> list[Stage]:
+        return self.detector.stages(model, context)
 
 
 @dataclass(frozen=True, kw_only=True)
-class DetectorRecipe(zoo.BaseRecipe[GuardedClassifier]):
+class DetectorRecipe(recipes.BaseRecipe[GuardedClassifier]):
     detector: Detector
     classifier: nn.Module  # frozen and in evaluation mode
     unseen: int  # images that the classifier's own training held out
 
     @cached_property
     def key(self) -> str:
-        changed = zoo.changed_settings(self.detector)
+        changed = recipes.changed_settings(self.detector)
         changed.pop("false_positive_rate", None)  # the file holds the clean scores, so it serves every rate
         reads = self.detector.reads_classifier
         classifier = [tensor_digest(self.classifier.state_dict().values()), self.unseen] if reads else None
@@ -56,7 +56,7 @@ class DetectorRecipe(zoo.BaseRecipe[GuardedClassifier]):
 
     @property
     def shipped_path(self) -> Path:
-        return zoo.SHIPPED / "detectors" / self.cached_path.name
+        return recipes.SHIPPED / "detectors" / self.cached_path.name
 
     def load(self, path: Path) -> GuardedClassifier:
         tensors, _ = read_weights(path)

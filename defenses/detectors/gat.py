@@ -5,14 +5,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rvbench.attacks.ascent import Reading, ascend
+from rvbench.attacks.ascent import LossAndMargin, ascend
 from rvbench.core.method import Profiles
 from rvbench.core.model import frozen
 from rvbench.defenses.detectors.base import Scorer, TrainedDetector, detectors
 from rvbench.defenses.detectors.features import unless_single_network
 from rvbench.defenses.networks.layers import Task
-from rvbench.defenses.training.optimizers import Descent, OptimizerName, ScheduleName
-from rvbench.defenses.training.stage import Stage, Workshop
+from rvbench.defenses.training.optimizers import OptimizerConfig, OptimizerName, ScheduleName
+from rvbench.defenses.training.stage import Stage, TrainingContext
 
 
 class ClassScorer(Scorer):
@@ -85,9 +85,9 @@ class GAT(TrainedDetector):
     def forged(self, scorer: ClassScorer, x: Tensor, claimed: Tensor) -> Tensor:
         """Points near `x` that the claimed classes' networks believe most."""
 
-        def objective(points: Tensor, rows: Tensor) -> Reading:
+        def objective(points: Tensor, rows: Tensor) -> LossAndMargin:
             belief = scorer.belief(points, claimed[rows])
-            return Reading(belief, belief)
+            return LossAndMargin(belief, belief)
 
         with frozen(scorer):
             steps = [self.attack_step_size] * self.attack_steps
@@ -105,9 +105,9 @@ class GAT(TrainedDetector):
         losses, owners = self.losses(scorer, x, y)
         return (losses / owners.bincount()[owners]).sum()
 
-    def stages(self, model: nn.Module, workshop: Workshop) -> list[Stage]:
+    def stages(self, model: nn.Module, context: TrainingContext) -> list[Stage]:
         assert isinstance(model, ClassScorer)
-        descent = Descent(
+        descent = OptimizerConfig(
             optimizer=self.detector_optimizer,
             lr=self.detector_lr,
             weight_decay=self.detector_weight_decay,

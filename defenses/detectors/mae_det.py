@@ -5,7 +5,7 @@ from rvbench.defenses.mae.detection import GuidedDetection
 from rvbench.defenses.mae.detector import ADVERSARIAL, CLEAN, DetectorNetwork
 from rvbench.defenses.mae.guide import Guide
 from rvbench.defenses.networks.layers import Task
-from rvbench.defenses.training.stage import Stage, Workshop
+from rvbench.defenses.training.stage import Stage, TrainingContext
 
 
 class GuidedScorer(Scorer):
@@ -28,6 +28,6 @@ class MaskedEnsembleDetector(GuidedDetection, TrainedDetector):
     def scorer(self, task: Task, classifier: nn.Module) -> GuidedScorer:
         return GuidedScorer(Guide(task, self.guide_width), self.build_detector(task))
 
-    def stages(self, model: nn.Module, workshop: Workshop) -> list[Stage]:
+    def stages(self, model: nn.Module, context: TrainingContext) -> list[Stage]:
         assert isinstance(model, GuidedScorer)
         return self.detection_stages(model.guide, model.detector)

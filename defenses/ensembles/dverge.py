@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rvbench.attacks.ascent import Reading, search
+from rvbench.attacks.ascent import LossAndMargin, search
 from rvbench.attacks.pgd import PGD
 from rvbench.core.method import Profiles
 from rvbench.core.model import Ensemble, frozen
@@ -19,7 +19,7 @@ from rvbench.defenses.base import LossDefense, defenses
 from rvbench.defenses.ensembles.vanilla import EnsembleDefense, classification_loss
 from rvbench.defenses.networks.layers import Network
 from rvbench.defenses.training.data import Split, augment
-from rvbench.defenses.training.stage import Batch, Stage, Workshop
+from rvbench.defenses.training.stage import Batch, Stage, TrainingContext
 
 
 @defenses.register("dverge")
@@ -65,12 +65,12 @@ class DVERGE(EnsembleDefense):
             layer = self.layer(len(hidden), batch)
             wanted = (hidden[layer] if layer < len(hidden) else member(donors)).float()
 
-        def closeness(points: Tensor, rows: Tensor) -> Reading:
+        def closeness(points: Tensor, rows: Tensor) -> LossAndMargin:
             features = member.layer_outputs(points)[layer] if layer < len(hidden) else member(points)
             distance = functional.mse_loss(features.float(), wanted, reduction="none").mean(
                 tuple(range(1, wanted.ndim))
             )
-            return Reading(-distance, -distance)  # never above 0, so every row takes every step
+            return LossAndMargin(-distance, -distance)  # never above 0, so every row takes every step
 
         ball, step_sizes = Threat("linf", self.distill_eps).around(x), [self.distill_step_size] * self.distill_steps
         with frozen(member):
@@ -94,10 +94,10 @@ class DVERGE(EnsembleDefense):
                 terms.append(functional.cross_entropy(member(x_adv), batch.y))
         return torch.stack(terms).sum()
 
-    def stages(self, model: nn.Module, workshop: Workshop) -> list[Stage]:
+    def stages(self, model: nn.Module, context: TrainingContext) -> list[Stage]:
         assert isinstance(model, Ensemble)
         stage = self.stage(model)
         return [
             replace(stage, name="clean", epochs=self.clean_epochs),
-            replace(stage, name="diversify", loss=partial(self.diversity_loss, model, workshop.training)),
+            replace(stage, name="diversify", loss=partial(self.diversity_loss, model, context.training)),
         ]

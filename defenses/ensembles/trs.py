@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rvbench.attacks.ascent import Reading, ascend
+from rvbench.attacks.ascent import LossAndMargin, ascend
 from rvbench.core.method import Profiles
 from rvbench.core.model import Ensemble, frozen
 from rvbench.core.radius import parse_eps
 from rvbench.core.threat import Threat
 from rvbench.defenses.base import LossDefense, defenses
 from rvbench.defenses.ensembles.vanilla import EnsembleDefense
-from rvbench.defenses.training.optimizers import Descent, OptimizerName
+from rvbench.defenses.training.optimizers import OptimizerConfig, OptimizerName
 from rvbench.defenses.training.stage import Batch, Stage
 
 
@@ -67,7 +67,7 @@ class TRS(EnsembleDefense):
         super().__post_init__()
         parse_eps(self.first_eps, "linf")
 
-    def descent(self) -> Descent:
+    def descent(self) -> OptimizerConfig:
         return replace(super().descent(), drops=(1 / 3, 2 / 3))
 
     def stage(self, model: nn.Module) -> Stage:
@@ -79,9 +79,9 @@ class TRS(EnsembleDefense):
         x, y = batch.x[half:], batch.y[half:]
         threat = Threat("linf", self.first_eps + (self.train_eps - self.first_eps) * batch.epoch / self.epochs)
 
-        def objective(points: Tensor, rows: Tensor) -> Reading:
+        def objective(points: Tensor, rows: Tensor) -> LossAndMargin:
             value = roughness(loss_and_gradients(model, points, y)[1])
-            return Reading(value, -value)
+            return LossAndMargin(value, -value)
 
         with frozen(model):
             moved = ascend(objective, threat.around(x), threat.random_point(x), [1 / 3] * self.search_steps)

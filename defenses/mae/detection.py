@@ -14,7 +14,7 @@ from rvbench.defenses.mae.detector import DetectorNetwork, MapInput, detection_l
 from rvbench.defenses.mae.guide import Guide
 from rvbench.defenses.mae.losses import soft_nearest_neighbour_loss
 from rvbench.defenses.networks.layers import Task
-from rvbench.defenses.training.optimizers import Descent
+from rvbench.defenses.training.optimizers import OptimizerConfig
 from rvbench.defenses.training.stage import Stage
 from rvbench.defenses.training.validation import accuracy
 
@@ -70,9 +70,11 @@ class GuidedDetection(Defense):
             map_input=self.map_input,
         )
 
-    def descent(self, base_lr: float, warmup: float) -> Descent:
+    def descent(self, base_lr: float, warmup: float) -> OptimizerConfig:
         lr = base_lr * self.batch_size / 256
-        return Descent(optimizer="adamw", lr=lr, weight_decay=self.weight_decay, schedule="cosine", warmup=warmup)
+        return OptimizerConfig(
+            optimizer="adamw", lr=lr, weight_decay=self.weight_decay, schedule="cosine", warmup=warmup
+        )
 
     def with_adversarial(self, attacked: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         """The batch followed by its least-likely one-step examples (Eq. 3)."""

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rvbench.defenses.mae.guide import Guide
-from rvbench.defenses.networks.layers import Normalize, Task
+from rvbench.defenses.networks.layers import Standardize, Task
 from rvbench.defenses.networks.vit import Block, PatchEmbedding, Patches
 
 # How the guide's map enters: as the bias of Eq. 5, added to the image's embeddings ("w/o MSA"), or not ("w/o GB").
@@ -34,7 +34,7 @@ class DetectorNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.map_input = map_input
-        self.normalize = Normalize(task.channels)
+        self.normalize = Standardize(task.channels)
         self.patches = Patches(task, grid)
         self.embedding = PatchEmbedding(self.patches, width)
         if map_input != "none":

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rvbench.defenses.networks.layers import Normalize, Task
+from rvbench.defenses.networks.layers import Standardize, Task
 
 
 class Guide(nn.Module):
     def __init__(self, task: Task, width: int) -> None:
         super().__init__()
-        self.normalize = Normalize(task.channels)
+        self.normalize = Standardize(task.channels)
         self.first = nn.Conv2d(task.channels, width, 3, 2, 1)
         self.second = nn.Conv2d(width, 2 * width, 3, 2, 1)
         self.third = nn.Conv2d(2 * width, 2 * width, 3, 2, 1)
@@ -44,3 +44,12 @@ class Guide(nn.Module):
                 passed, convolution.weight, None, 2, 1, (1 - height % 2, 1 - width % 2)
             )
         return signal / self.normalize.std
+
+
+@torch.no_grad()
+def guided_grad_cam(guide: Guide, x: Tensor) -> Tensor:
+    """Selvaraju et al., 2017. The head is linear in the last maps, so its weights are their gradient."""
+    maps = guide.activations(x)[-1]
+    importance = guide.head.weight[guide(x).argmax(1)].view(maps.shape).mean((2, 3), keepdim=True)
+    coarse = (importance * maps).sum(1, keepdim=True).relu()
+    return functional.interpolate(coarse, x.shape[2:], mode="bilinear") * guide.guided_backpropagation(x)

@@ -14,7 +14,7 @@ from rvbench.defenses.mae.losses import contrastive_loss, reconstruction_loss
 from rvbench.defenses.mae.model import Decoder, Encoder, MaskedAdaptiveEnsemble, indicator, visible_patches
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.networks.vit import Patches
-from rvbench.defenses.training.stage import Batch, Stage, Workshop
+from rvbench.defenses.training.stage import Batch, Stage, TrainingContext
 from rvbench.defenses.training.validation import accuracy
 
 
@@ -93,7 +93,7 @@ class MaskedEnsembleDefense(GuidedDetection):
             pairs = torch.cat([batch.x, self.craft(PGD(steps=1, step_size=FAST_STEP_SIZE), model, batch.x, batch.y)])
         return functional.cross_entropy(model(pairs), batch.y.repeat(2))
 
-    def stages(self, model: nn.Module, workshop: Workshop) -> list[Stage]:
+    def stages(self, model: nn.Module, context: TrainingContext) -> list[Stage]:
         assert isinstance(model, MaskedAdaptiveEnsemble)
         encoders = [model.clean_encoder, model.adversarial_encoder]
         # The detector and the encoders share no weights and no loss, so training them in turn is training them jointly.

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from rvbench.defenses.mae.detector import CLEAN, DetectorNetwork
 from rvbench.defenses.mae.guide import Guide
 from rvbench.defenses.mae.losses import fusion_weights
-from rvbench.defenses.networks.layers import Normalize, Task
+from rvbench.defenses.networks.layers import Standardize, Task
 from rvbench.defenses.networks.vit import PatchEmbedding, Patches, transformer
 
 
@@ -73,7 +73,7 @@ class MaskedAdaptiveEnsemble(nn.Module):
         adaptive: bool,
     ) -> None:
         super().__init__()
-        self.normalize, self.patches = Normalize(task.channels), patches
+        self.normalize, self.patches = Standardize(task.channels), patches
         self.guide, self.detector, self.decoder, self.head = guide, detector, decoder, head
         self.clean_encoder, self.adversarial_encoder = encoders
         self.mask_ratio, self.adaptive = mask_ratio, adaptive

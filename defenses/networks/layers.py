@@ -16,7 +16,7 @@ class Task:
     classes: int
 
 
-class Normalize(nn.Module):
+class Standardize(nn.Module):
     """Standardises each channel. The trainer sets the statistics, and they are stored with the weights."""
 
     mean: Tensor

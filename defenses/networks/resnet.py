@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from rvbench.defenses.networks.layers import Network, Normalize, Task
+from rvbench.defenses.networks.layers import Network, Standardize, Task
 
 
 def _convolution(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Sequential:
@@ -26,7 +26,7 @@ class ResidualBlock(nn.Module):
 class ResNet(Network):
     def __init__(self, task: Task, widths: Sequence[int], blocks: int, stem_stride: int = 1) -> None:
         super().__init__()
-        self.normalize = Normalize(task.channels)
+        self.normalize = Standardize(task.channels)
         self.stem = _convolution(task.channels, widths[0], 3, stem_stride)
         self.blocks = nn.Sequential()
         self.width = widths[0]

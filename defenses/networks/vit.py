@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rvbench.core.errors import UserError
-from rvbench.defenses.networks.layers import Network, Normalize, Task
+from rvbench.defenses.networks.layers import Network, Standardize, Task
 
 
 class Patches(nn.Module):
@@ -84,7 +84,7 @@ class ViT(Network):
     def __init__(self, task: Task, grid: int, width: int, depth: int, heads: int, mlp_ratio: int = 4) -> None:
         super().__init__()
         self.width = width
-        self.normalize = Normalize(task.channels)
+        self.normalize = Standardize(task.channels)
         self.patches = Patches(task, grid)
         self.embedding = PatchEmbedding(self.patches, width)
         self.blocks = transformer(width, depth, heads, mlp_ratio)

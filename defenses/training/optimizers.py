@@ -12,7 +12,7 @@ ScheduleName = Literal["constant", "cosine", "linear", "steps"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Descent:
+class OptimizerConfig:
     optimizer: OptimizerName
     lr: float
     weight_decay: float = 0.0

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.training.data import Split
-from rvbench.defenses.training.optimizers import Descent
+from rvbench.defenses.training.optimizers import OptimizerConfig
 
 
 @dataclass(frozen=True)
-class Workshop:
+class TrainingContext:
     """What a defense may use while it trains."""
 
     task: Task
@@ -37,7 +37,7 @@ class Stage:
     """A run of epochs that lowers one loss.
 
     Each epoch is seeded afresh and followed by a checkpoint. For an interrupted run to end with the same weights,
-    all state that crosses an epoch must be in the model, in `extras` or in the workshop's folder.
+    all state that crosses an epoch must be in the model, in `extras` or in the context's folder.
     """
 
     name: str
@@ -45,7 +45,7 @@ class Stage:
     loss: Callable[[Batch], Tensor]
     epochs: int
     batch_size: int
-    descent: Descent
+    descent: OptimizerConfig
     validate: Callable[[Tensor, Tensor], Tensor] | None = None  # validation images to scores; higher is better
     keep_best: bool = False  # end with the weights of the best validated epoch instead of the last
     divisible: bool = True  # false: the loss is not a mean over images, so torchrun may not divide its batches

@@ -22,11 +22,11 @@ from rvbench.core.model import eval_mode
 from rvbench.core.progress import progress_bar, say
 from rvbench.core.seeds import seeded
 from rvbench.defenses.base import Defense
-from rvbench.defenses.networks.layers import Normalize, Task
+from rvbench.defenses.networks.layers import Standardize, Task
 from rvbench.defenses.training.compilation import compiled_blocks
 from rvbench.defenses.training.data import Split, augment, hold_out
 from rvbench.defenses.training.parallel import divided, require_divisible
-from rvbench.defenses.training.stage import Batch, Stage, Workshop
+from rvbench.defenses.training.stage import Batch, Stage, TrainingContext
 
 CHECKPOINT_VERSION = 1
 
@@ -55,10 +55,10 @@ class Trainer:
         training, validation = hold_out(images, defense.validation_size)
         if defense.train_size:
             training = Split(training.x[: defense.train_size], training.y[: defense.train_size])
-        self.workshop = Workshop(task, training.to(device), validation.to(device), folder)
+        self.context = TrainingContext(task, training.to(device), validation.to(device), folder)
         with seeded("weights", defense.train_seed):
             self.model = defense.build(task).to(device)
-            self.stages = defense.stages(self.model, self.workshop)
+            self.stages = defense.stages(self.model, self.context)
         for module in (self.model, *(stage.extras.to(device) for stage in self.stages)):
             self._prepare(module)
         self.position = Position()
@@ -74,7 +74,7 @@ class Trainer:
 
     def _go_on(self, saved: dict[str, Any], label: str) -> nn.Module:
         for stage in self.stages:
-            require_divisible(stage, len(self.workshop.training))
+            require_divisible(stage, len(self.context.training))
         if saved:
             self.position = Position(**saved["position"])
             self.model.load_state_dict(saved["model"])
@@ -102,7 +102,7 @@ class Trainer:
                         with alone():
                             self.step(stage, optimizer, batch, hooks=False).item()
                     per_image = (time.perf_counter() - started) / len(batch.y)
-            total += per_image * len(self.workshop.training) * stage.epochs
+            total += per_image * len(self.context.training) * stage.epochs
         return total / processes()
 
     def enter(self, stage: Stage) -> torch.optim.Optimizer:
@@ -112,7 +112,7 @@ class Trainer:
         return stage.descent.build(list(stage.trains.parameters()))
 
     def batch(self, stage: Stage, rows: Tensor, epoch: int, step: int) -> Batch:
-        x, y = self.workshop.training[rows]
+        x, y = self.context.training[rows]
         steps = self._steps(stage)
         progress = (epoch * steps + step + 0.5) / (stage.epochs * steps)
         x = augment(x, self.defense.shift, self.defense.flip)
@@ -145,7 +145,7 @@ class Trainer:
         return compiled_blocks(nn.ModuleList([self.model, stage.extras]), trial)
 
     def _first_batch(self, stage: Stage, step: int) -> Batch:
-        rows = torch.arange(len(self.workshop.training))[: stage.batch_size]
+        rows = torch.arange(len(self.context.training))[: stage.batch_size]
         return self.batch(stage, rows.chunk(processes())[0], 0, step)
 
     def _loss(self, stage: Stage, batch: Batch) -> Tensor:
@@ -185,7 +185,7 @@ class Trainer:
             self.model.load_state_dict(position.best_weights)
 
     def _run_epoch(self, stage: Stage, optimizer: torch.optim.Optimizer, bar: tqdm) -> float:
-        order = torch.randperm(len(self.workshop.training)).to(self.device)
+        order = torch.randperm(len(self.context.training)).to(self.device)
         steps, total = self._steps(stage), torch.zeros((), device=self.device)
         # All processes draw the same order, but each must draw its own augmentation, masks and random starts.
         key = self.defense.train_seed, stage.name, self.position.epoch, rank()
@@ -214,14 +214,14 @@ class Trainer:
 
     def _validate(self, stage: Stage) -> float:
         assert stage.validate
-        images = self.workshop.validation
+        images = self.context.validation
         with seeded("validation"), eval_mode(self.model), eval_mode(stage.trains), torch.no_grad():
             scores = [stage.validate(*images[start : start + 250]) for start in range(0, len(images), 250)]
         return torch.cat(scores).float().mean().item()
 
     def _steps(self, stage: Stage) -> int:
         """Whole batches only: a last batch of one image would break batch norm and contrastive losses."""
-        return max(1, len(self.workshop.training) // stage.batch_size)
+        return max(1, len(self.context.training) // stage.batch_size)
 
     def _mixed_precision(self) -> bool:
         if self.defense.precision != "auto":
@@ -229,9 +229,9 @@ class Trainer:
         return has_fast_bfloat16(self.device) and (self.device.type == "cuda" or self.defense.gains_from_cpu_bfloat16())
 
     def _prepare(self, module: nn.Module) -> None:
-        sample, _ = self.workshop.training[:2000]
+        sample, _ = self.context.training[:2000]
         for layer in module.modules():
-            if isinstance(layer, Normalize):
+            if isinstance(layer, Standardize):
                 layer.mean.copy_(sample.mean((0, 2, 3)).view_as(layer.mean))
                 layer.std.copy_(sample.std((0, 2, 3)).clamp_min(1e-2).view_as(layer.std))
             elif isinstance(layer, nn.Conv2d):

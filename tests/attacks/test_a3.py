@@ -9,11 +9,11 @@ from torch.nn import functional
 
 from helpers import linear_problem
 from rvbench import UserError, evaluate
-from rvbench.attacks.adaptive.a3.arena import Arena
 from rvbench.attacks.adaptive.a3.attack import A3
 from rvbench.attacks.adaptive.a3.losses import SearchedLoss, typical_logits
 from rvbench.attacks.adaptive.a3.methods import usable_methods
-from rvbench.attacks.adaptive.a3.networks import Network, assemble, choose_networks, stages_of
+from rvbench.attacks.adaptive.a3.networks import SearchNetwork, assemble, choose_networks, stages_of
+from rvbench.attacks.adaptive.a3.scoring import CandidateScorer
 from rvbench.attacks.adaptive.a3.search import successive_halving, tpe_trials
 from rvbench.attacks.adaptive.a3.space import SPACE, Candidate, suggest
 from rvbench.core.model import Guarded
@@ -38,8 +38,8 @@ def rounding():
 
 
 def attacked(candidate, model, x, y, threat, **traits):
-    arena = Arena(Target(model, **traits), x, y, threat, draws=2)
-    return arena, arena.score(candidate, Network(arena.target), torch.arange(len(x)))
+    scorer = CandidateScorer(Target(model, **traits), x, y, threat, draws=2)
+    return scorer, scorer.score(candidate, SearchNetwork(scorer.target), torch.arange(len(x)))
 
 
 @pytest.mark.parametrize(("classes", "norm", "eps"), [(2, "l2", 0.1), (3, "linf", 0.02)])
@@ -95,7 +95,7 @@ def test_a_sequential_with_its_own_forward_is_not_taken_apart():
 
     model, x, _ = linear_problem()
     target = Target(Doubling(rounding(), model))
-    assert choose_networks(target, x, score=None) == [Network(target)]
+    assert choose_networks(target, x, score=None) == [SearchNetwork(target)]
 
 
 @pytest.mark.parametrize("threat", [Threat("linf", 0.04), Threat("l2", 0.2)], ids=str)
@@ -114,11 +114,11 @@ def test_a_sequential_with_its_own_forward_is_not_taken_apart():
 def test_each_method_finds_its_share_within_its_passes_and_the_ball(method, values, share, threat):
     model, x, y = linear_problem(2, n=32)
     candidate, breakable = Candidate(method, values), ~model.exactly_robust(x, y, threat.eps, threat.norm)
-    arena, _ = attacked(candidate, model, x, y, threat)
-    assert threat.contains(arena.standings.points, x).all()
-    assert (model(arena.standings.points).argmax(1) != y).sum() >= share * breakable.sum() > 0
-    assert arena.target.ledger.forward <= 32 * (candidate.passes + 2)  # the clean logits and the score
-    assert (arena.target.ledger.backward == 0) == (method in ("square", "nes"))
+    scorer, _ = attacked(candidate, model, x, y, threat)
+    assert threat.contains(scorer.standings.points, x).all()
+    assert (model(scorer.standings.points).argmax(1) != y).sum() >= share * breakable.sum() > 0
+    assert scorer.target.ledger.forward <= 32 * (candidate.passes + 2)  # the clean logits and the score
+    assert (scorer.target.ledger.backward == 0) == (method in ("square", "nes"))
 
 
 def test_square_is_offered_in_l2_only_where_its_tiles_fit():
@@ -200,12 +200,12 @@ def test_the_score_is_the_error_in_percent_and_a_detected_point_is_no_error():
 
 def test_no_image_is_dropped_on_a_randomised_model():
     model, x, y = linear_problem(2, n=8)
-    arena, _ = attacked(PGD, nn.Sequential(nn.Dropout(0.1), model), x, y, Threat("linf", 0.2), randomized=True)
-    assert arena.target.ledger.backward == 8 * 4 * 2
-    assert torch.equal(arena.standings.points, x)  # a trial's points are not kept
-    arena.score(PGD, Network(arena.target), torch.arange(8), final=True)
-    assert arena.standings.fooled.all()
-    assert len(arena.standings.standing()) == 8
+    scorer, _ = attacked(PGD, nn.Sequential(nn.Dropout(0.1), model), x, y, Threat("linf", 0.2), randomized=True)
+    assert scorer.target.ledger.backward == 8 * 4 * 2
+    assert torch.equal(scorer.standings.points, x)  # a trial's points are not kept
+    scorer.score(PGD, SearchNetwork(scorer.target), torch.arange(8), final=True)
+    assert scorer.standings.fooled.all()
+    assert len(scorer.standings.standing()) == 8
 
 
 def test_a_limit_that_no_attack_fits_is_refused():

@@ -10,7 +10,7 @@ from torch import nn
 import rvbench
 from helpers import Linear, linear_problem
 from rvbench.attacks import attacks
-from rvbench.attacks.autoattack.stages import run_stage
+from rvbench.attacks.external.autoattack_stages import run_stage
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 

@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from helpers import Linear, linear_problem
 from rvbench import Ensemble, UserError, evaluate
-from rvbench.attacks.adaptive.mora import MORA, Panel, member_weights, mora_loss
+from rvbench.attacks.adaptive.mora import MORA, EnsembleView, member_weights, mora_loss
 from rvbench.core.model import log_mean_probability
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
@@ -85,7 +85,7 @@ def test_a_fooled_member_is_left_alone_unless_logits_are_averaged(rule, followed
 
 @pytest.mark.parametrize(("kind", "rule"), [(Ensemble, "softmax"), (MeanLogit, "logits"), (Majority, "voting")])
 def test_the_rule_is_recognised(kind, rule):
-    assert Panel.of(Target(kind(relatives(10))), linear_problem()[1], 1).rule == rule
+    assert EnsembleView.of(Target(kind(relatives(10))), linear_problem()[1], 1).rule == rule
 
 
 def test_members_that_are_not_classifiers_are_attacked_through_the_surrogate():

@@ -5,7 +5,7 @@ from torch import nn
 from helpers import linear_problem
 from rvbench import UserError, evaluate
 from rvbench.attacks.adaptive import pf_a3
-from rvbench.attacks.adaptive.pf_a3 import PFA3, Campaign, Round, most_promising, round_plan, step_sizes
+from rvbench.attacks.adaptive.pf_a3 import PFA3, RestartSchedule, Round, most_promising, round_plan, step_sizes
 from rvbench.attacks.adaptive.standings import Standings
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
@@ -48,13 +48,13 @@ def test_discarding_keeps_the_survivors_nearest_the_boundary():
 @pytest.mark.parametrize(("n", "floor"), [(10, 1), (250, 3), (1000, 10)])
 def test_the_floor_scales_with_the_number_of_images(n, floor):
     model, x, y = linear_problem(n=n)
-    assert Campaign(PFA3(), Target(model), x, y, Threat("linf", 0.01)).floor == floor
+    assert RestartSchedule(PFA3(), Target(model), x, y, Threat("linf", 0.01)).floor == floor
 
 
 @pytest.mark.parametrize(("successes", "on_rival"), [(10, -0.8), (9, 0.8)])
 def test_start_directions_follow_the_first_successes_once_there_are_enough(successes, on_rival):
     model, x, y = linear_problem()
-    campaign, rows = Campaign(PFA3(), Target(model), x, y, Threat("l2", 0.1)), torch.arange(len(x))
+    campaign, rows = RestartSchedule(PFA3(), Target(model), x, y, Threat("l2", 0.1)), torch.arange(len(x))
     campaign.evidence = torch.tensor([[-0.3, -0.2]]).repeat(successes, 1)
     weights = campaign.direction(rows, number=2, restarts=10, bias_mode=False)
     third = model(x).topk(3).indices[:, 2]

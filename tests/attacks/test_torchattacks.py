@@ -10,7 +10,7 @@ from torch import nn
 from helpers import linear_problem
 from rvbench import UserError, evaluate
 from rvbench.attacks import attacks
-from rvbench.attacks.adaptive.from_torchattacks import attack_class
+from rvbench.attacks.external.from_torchattacks import attack_class
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 

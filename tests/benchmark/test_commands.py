@@ -12,8 +12,8 @@ from PIL import Image
 
 import rvbench
 from helpers import ROOT, cli, cli_json, linear_problem, refusal
+from rvbench.records.masking_checks import findings_between
 from rvbench.records.outcomes import Outcomes
-from rvbench.records.signs import signs_between
 from rvbench.reports.tables import Table
 
 CONTRACT = {"defense", "dataset", "profile", "attack", "norm", "eps", "n", "seed", "clean_accuracy", "robust_accuracy"}
@@ -133,7 +133,9 @@ def test_the_audit_finds_what_only_comparing_attacks_shows():
     def outcomes(standing):
         return Outcomes(*[(np.arange(100) < standing).astype(np.uint8)] * 2)
 
-    found = signs_between({"pgd": outcomes(60), "fgsm": outcomes(40), "pgd_long": outcomes(45), "square": outcomes(58)})
+    found = findings_between(
+        {"pgd": outcomes(60), "fgsm": outcomes(40), "pgd_long": outcomes(45), "square": outcomes(58)}
+    )
     assert [sign.code for sign in found] == ["one_step_beats_many", "more_steps_help"]
     assert "40.0% and pgd 60.0%" in found[0].message
 
@@ -169,9 +171,7 @@ def test_mistakes(arguments, says):
 
 
 def test_help_and_reports_do_not_import_torch():
-    code = (
-        "import sys, rvbench.cli, rvbench.commands.compare, rvbench.reports.leaderboard; print('torch' in sys.modules)"
-    )
+    code = "import sys, rvbench.cli, rvbench.api.compare, rvbench.reports.leaderboard; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 

@@ -20,7 +20,7 @@ from PIL import Image
 from torchvision.datasets import CIFAR10, CIFAR100, FashionMNIST
 
 from helpers import DEBIAN, SHARED, needs_shared
-from rvbench.catalogue import recipe_for
+from rvbench.catalogue.methods import recipe_for
 from rvbench.core.errors import UserError
 from rvbench.data import cifar, download, open_dataset, tiny_imagenet
 

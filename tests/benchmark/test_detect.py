@@ -9,7 +9,14 @@ from rvbench.data import open_dataset
 from rvbench.defenses.detectors import detectors
 from rvbench.evaluation import detection
 from rvbench.evaluation.judge import judge
-from rvbench.records.detection import Readings, attackers_choice, auroc, auroc_interval, detection_fields, mean_of_two
+from rvbench.records.detection import (
+    DetectorScores,
+    attackers_choice,
+    auroc,
+    auroc_interval,
+    detection_fields,
+    mean_of_two,
+)
 from rvbench.records.store import Store
 from rvbench.reports.detection import detection_table
 
@@ -18,11 +25,11 @@ BRIEFLY = ("detect", "--detector", "mae_det", "--n", 8, "--set", "pgd.steps=5", 
 
 @pytest.fixture
 def without_cascade(monkeypatch):
-    monkeypatch.setattr("rvbench.commands.detect.AWARE_ATTACKS", ("orthogonal_pgd",))
+    monkeypatch.setattr("rvbench.catalogue.detectors.AWARE_ATTACKS", ("orthogonal_pgd",))
 
 
 def readings(wrong, alarm):
-    return Readings(np.array(wrong, bool).reshape(len(wrong), -1), np.array(alarm, float).reshape(len(wrong), -1))
+    return DetectorScores(np.array(wrong, bool).reshape(len(wrong), -1), np.array(alarm, float).reshape(len(wrong), -1))
 
 
 def test_figures_by_hand():
@@ -96,7 +103,7 @@ def test_a_repeated_run_comes_from_the_store_and_a_changed_one_does_not(without_
     first = cli_json(*BRIEFLY)
     for change in (("--seed", 1), ("--set", "false_positive_rate=0.2"), ("--set", "selective=true")):
         assert not any(row["cached"] for row in cli_json(*BRIEFLY, *change))
-    monkeypatch.setattr(detection, "run_plan", None)
+    monkeypatch.setattr(detection, "run_grids", None)
     assert cli_json(*BRIEFLY) == [row | {"cached": True} for row in first]
 
 

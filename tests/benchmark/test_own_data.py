@@ -15,7 +15,7 @@ from torchvision.datasets import ImageFolder
 
 import rvbench
 from helpers import Linear, cli_json, refusal
-from rvbench.catalogue import recipe_for
+from rvbench.catalogue.methods import recipe_for
 from rvbench.core.errors import UserError
 from rvbench.data import as_images, limits, open_dataset
 from rvbench.data.images import TensorImages

@@ -19,9 +19,10 @@ import rvbench
 from helpers import Linear, cli, cli_json, linear_problem, refusal
 from rvbench.core.errors import UserError
 from rvbench.core.model import Ensemble, Guarded
-from rvbench.loading import load_subject, sources
-from rvbench.loading.normalization import Normalize, normalized
-from rvbench.loading.weights import load_strictly
+from rvbench.models import sources
+from rvbench.models.loading import load_model
+from rvbench.models.normalization import Normalize, normalized
+from rvbench.models.weights import load_strictly
 
 MODEL, X, Y = linear_problem(2)
 STATE = {"fc.weight": MODEL.weight.detach(), "fc.bias": -0.5 * MODEL.weight.detach().sum(1)}
@@ -97,7 +98,7 @@ def test_two_projects_each_get_their_own_siblings():
         write(f"{folder}/net.py", NET)
         write(f"{folder}/layers.py", f"from torch import nn\ndef head(_): return nn.Linear(36, {classes})")
     write("b/relative.py", NET.replace("from layers", "from .layers"))
-    subjects = [load_subject(f"{file}.py:build") for file in ("a/net", "b/net", "b/relative", "net", "a/net")]
+    subjects = [load_model(f"{file}.py:build") for file in ("a/net", "b/net", "b/relative", "net", "a/net")]
     assert [subject.model.fc.out_features for subject in subjects] == [3, 4, 4, 2, 3]
     assert [subject.name for subject in subjects[:2]] == ["a/net:build", "b/net:build"]
     for subject in subjects:
@@ -117,15 +118,15 @@ def test_arguments_arrive_as_values():
         "i": "007",
     }
     values = [3, 0.001, False, None, (1, 2), "relu", 8 / 255, "7", "007"]
-    assert list(load_subject("net.py:Net", arguments=typed).model.options.values()) == values
-    subject = load_subject("net.py:build", arguments={"tag": "50", "classes": "5"})
+    assert list(load_model("net.py:Net", arguments=typed).model.options.values()) == values
+    subject = load_model("net.py:build", arguments={"tag": "50", "classes": "5"})
     assert (subject.model.fc.out_features, subject.model.options) == (5, {"tag": "50"})
     assert subject.name == "net:build(classes=5, tag=50)"
 
 
 def test_untrained_weights_are_repeatable_and_warned_of():
     state = torch.get_rng_state()
-    assert torch.equal(*(load_subject("net.py:build").model.fc.weight for _ in range(2)))
+    assert torch.equal(*(load_model("net.py:build").model.fc.weight for _ in range(2)))
     assert torch.equal(state, torch.get_rng_state())
     assert "untrained" in figures("--model", "net.py:build")[2]
     loads = (
@@ -213,7 +214,7 @@ def test_a_mistake_in_naming_the_model_gets_one_message(arguments, message):
 @pytest.mark.parametrize("zipped", [True, False])
 def test_checkpoints_as_people_save_them(content, zipped):
     torch.save(content, "saved.pth", _use_new_zipfile_serialization=zipped)
-    loaded = load_subject("net.py:build", weights=Path("saved.pth")).model.state_dict()
+    loaded = load_model("net.py:build", weights=Path("saved.pth")).model.state_dict()
     assert all(torch.equal(loaded[key], value) for key, value in STATE.items())
 
 
@@ -225,7 +226,7 @@ def test_safetensors_and_files_saved_on_a_gpu(monkeypatch):
     assert b"cuda:3" in Path("gpu.pt").read_bytes()
     for file in ("net.safetensors", "gpu.pt"):
         assert figures("--model", "net.py:build", "--weights", file) == (1, EXACT, [])
-    assert load_subject("net.py:build", weights=Path("net.safetensors")).recorded_accuracy == 0.99
+    assert load_model("net.py:build", weights=Path("net.safetensors")).recorded_accuracy == 0.99
 
 
 def test_tied_tensors_and_wrapped_models_load():
@@ -253,7 +254,7 @@ def test_tied_tensors_and_wrapped_models_load():
 )
 def test_the_recorded_accuracy_is_read_and_compared(notes, accuracy):
     torch.save({"net": STATE, **notes}, "saved.pt")
-    assert load_subject("net.py:build", weights=Path("saved.pt")).recorded_accuracy == accuracy
+    assert load_model("net.py:build", weights=Path("saved.pt")).recorded_accuracy == accuracy
     far = accuracy is not None and accuracy < 0.85
     assert figures("--model", "net.py:build", "--weights", "saved.pt")[2] == ["accuracy_mismatch"] * far
 
@@ -358,7 +359,7 @@ def rewrite(file, change):
 def test_an_exported_program_takes_any_batch_size(batch):
     program = export(MODEL, batch)
     assert figures("--model", "net.pt2") == (1, EXACT, [])
-    for model in (program, program.module(), cloudpickle.loads(cloudpickle.dumps(load_subject("net.pt2").model))):
+    for model in (program, program.module(), cloudpickle.loads(cloudpickle.dumps(load_model("net.pt2").model))):
         assert torch.equal(rvbench.evaluate(model, (X, Y), "fgsm", 0.02).robust, MODEL.exactly_robust(X, Y, 0.02))
     with pytest.raises(UserError, match=r"exported for images of shape \(1, 6, 6\)"):
         rvbench.evaluate(program, (X[:, :, :5], Y), "fgsm")
@@ -374,7 +375,7 @@ def test_an_exported_program_moves_between_devices():
     export(Shifted(2))
     rewrite("net.pt2", lambda name, content: content.replace(b'"cpu", "index": null', b'"cuda", "index": 0'))
     assert b'"cuda"' in Path("net.pt2").read_bytes()
-    model = load_subject("net.pt2", mean=[0], std=[1]).model
+    model = load_model("net.pt2", mean=[0], std=[1]).model
     assert torch.allclose(model(X), MODEL(X), atol=1e-5)
     assert copy.deepcopy(model).to("meta")(X.to("meta")).is_meta
 
@@ -415,9 +416,9 @@ def test_timm_models_normalise_inside():
     write("hub/config.json", json.dumps(config))
     save_file(trained.state_dict(), "hub/model.safetensors")
     expected = trained((x - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1))
-    assert torch.equal(load_subject("timm:local-dir:hub").model.eval()(x), expected)
+    assert torch.equal(load_model("timm:local-dir:hub").model.eval()(x), expected)
 
-    own = load_subject("timm:test_resnet", weights=Path("hub/model.safetensors"), arguments={"num_classes": "4"})
+    own = load_model("timm:test_resnet", weights=Path("hub/model.safetensors"), arguments={"num_classes": "4"})
     assert torch.equal(own.model.eval()(x), trained((x - 0.5) / 0.5))
     pretrained = "pretrained_cfg_overlay={'file': 'hub/model.safetensors', 'num_classes': 4}"
     other_head = ("--model", "timm:test_resnet", "--model-arg", pretrained, "--model-arg", "num_classes=2")
@@ -447,7 +448,7 @@ def test_transformers_models_see_what_their_processor_would_give(kind, options):
     expected = trained(processor(images=Image.fromarray(pixels), return_tensors="pt")["pixel_values"].float()).logits
     torch.save(trained.state_dict(), "tuned.pt")
     x = torch.from_numpy(pixels).permute(2, 0, 1)[None] / 255
-    for subject in (load_subject("hf:./hub"), load_subject("hf:./headless", weights=Path("tuned.pt"))):
+    for subject in (load_model("hf:./hub"), load_model("hf:./headless", weights=Path("tuned.pt"))):
         assert torch.allclose(subject.model.eval()(x).logits, expected, rtol=1e-4, atol=1e-5)
         assert rvbench.evaluate(subject.model, (x, expected.argmax(1)), "fgsm", 0).clean_accuracy == 1
     assert "no trained classifier head" in refusal(*RUN, "--model", "hf:./headless")

@@ -14,7 +14,7 @@ from helpers import SHARED, cli, refusal
 from rvbench.papers.claims import difference
 from rvbench.papers.experiment import chosen_exhibits, load_papers
 from rvbench.papers.results import Value, _detection
-from rvbench.records.detection import Readings, detection_fields
+from rvbench.records.detection import DetectorScores, detection_fields
 from rvbench.records.store import Store
 from rvbench.reports import paper_figures
 
@@ -149,8 +149,8 @@ def test_with_many_images_the_seed_interval_is_students():
 
 def test_detection_scores_average_to_the_balanced_accuracy():
     random = np.random.default_rng(0)
-    clean = Readings(random.random((200, 1)) < 0.1, random.normal(-1, 1, (200, 1)))
-    attacked = Readings(random.random((200, 1)) < 0.4, random.normal(0.5, 1, (200, 1)))
+    clean = DetectorScores(random.random((200, 1)) < 0.1, random.normal(-1, 1, (200, 1)))
+    attacked = DetectorScores(random.random((200, 1)) < 0.4, random.normal(0.5, 1, (200, 1)))
     record = detection_fields(clean, attacked) | {"warnings": [], "provenance": {"data_sha256": ""}}
     record["outcomes"] = {"clean": clean.to_json(), "attacked": attacked.to_json()}
     assert _detection(record, "balanced_accuracy").per_image.mean() == pytest.approx(record["balanced_accuracy"])

@@ -6,25 +6,27 @@ import pytest
 import torch
 
 from helpers import cli, cli_json, refusal
-from rvbench.catalogue import recipe_for
+from rvbench.catalogue.methods import recipe_for
 from rvbench.data import open_dataset
-from rvbench.defenses import defenses, zoo
-from rvbench.defenses.mae.guide import Guide
+from rvbench.defenses import defenses, recipes
+from rvbench.defenses.mae.guide import Guide, guided_grad_cam
+from rvbench.defenses.mae.last_stage import LastStageRecipe, sharing_stages
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.networks.vit import Patches
 from rvbench.papers.experiment import load_papers
-from rvbench.papers.last_stage import LastStageRecipe, sharing_stages
-from rvbench.papers.observations import guided_grad_cam, joined
-from rvbench.papers.workbench import Workbench
 from rvbench.records.store import Store
+from rvbench.reproduction.observations import joined
+from rvbench.reproduction.paper_run import PaperRun
 
 
 @pytest.mark.parametrize("profile", ["quick", "small", "paper"])
 def test_every_job_names_real_methods_and_settings(profile):
     for paper in load_papers("all"):
-        bench = Workbench(paper, paper.scale(profile), {})
-        jobs = {replace(job, eps=0, dataset="") for each in paper.exhibits.values() for job in each.jobs(bench.scale)}
-        bench.check(jobs)
+        paper_run = PaperRun(paper, paper.scale(profile), {})
+        jobs = {
+            replace(job, eps=0, dataset="") for each in paper.exhibits.values() for job in each.jobs(paper_run.scale)
+        }
+        paper_run.check(jobs)
         assert not (paper.random_images and any(job.detector for job in jobs))  # `detect` takes the first n
 
 
@@ -34,8 +36,8 @@ def test_acn_rows_have_the_lambda_of_their_label(profile):
     for name in ("Table 2", "Table 3", "Table 4", "Table 6", "Table autoattack"):
         for cell in paper.exhibits[name].cells(paper.scale(profile)):
             if "ACN" in cell.row:
-                family = "fashion" if "fashion" in cell.measure.dataset else ""
-                assert defenses[cell.measure.defense].create(profile, family).diversity_weight == float(
+                family = "fashion" if "fashion" in cell.spec.dataset else ""
+                assert defenses[cell.spec.defense].create(profile, family).diversity_weight == float(
                     cell.row.split()[1]
                 )
 
@@ -91,7 +93,7 @@ def test_starting_from_the_earlier_stages_gives_the_same_weights(variant):
     short = sharing_stages(recipe, defenses["mae_ens"].create("quick", "fashion"))
     assert isinstance(short, LastStageRecipe) and short.key == recipe.key != short.base.key
     assert short.with_images(None).base.training_images is None  # or they would travel to a worker twice
-    reused, scratch = zoo.obtain(short, cpu), zoo.obtain(recipe, cpu, retrain=True)
+    reused, scratch = recipes.obtain(short, cpu), recipes.obtain(recipe, cpu, retrain=True)
     torch.testing.assert_close(reused.model.state_dict(), scratch.model.state_dict(), rtol=0, atol=0)
     assert reused.description["history"] == scratch.description["history"]
 

@@ -18,9 +18,9 @@ from rvbench.core.target import Target
 from rvbench.data.images import TensorImages
 from rvbench.defenses import LossDefense, defenses
 from rvbench.execution import processes
-from rvbench.execution.parcels import pack
+from rvbench.execution.payloads import pack
 from rvbench.execution.pool import InProcess, Job
-from rvbench.loading import load_subject
+from rvbench.models.loading import load_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and /proc")
 
@@ -135,7 +135,7 @@ def test_a_parcel_holds_a_views_own_images_and_no_memo():
 def test_an_exported_model_travels():
     model, x = Linear(), torch.rand(5, 1, 6, 6)
     torch.export.save(torch.export.export(model, (x[:2],)), "model.pt2")
-    torch.testing.assert_close(pack(load_subject("model.pt2").model).open()(x), model(x))
+    torch.testing.assert_close(pack(load_model("model.pt2").model).open()(x), model(x))
 
 
 def test_what_cannot_travel_is_refused():

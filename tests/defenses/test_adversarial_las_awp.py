@@ -9,10 +9,10 @@ from helpers import linear_problem
 from rvbench.core.threat import Threat, per_image
 from rvbench.defenses import defenses
 from rvbench.defenses.adversarial.awp import perturbed_loss, weight_perturbation
-from rvbench.defenses.adversarial.strategy import Plan, Strategy, planned_attack
+from rvbench.defenses.adversarial.strategy import AttackPlan, Strategy, planned_attack
 from rvbench.defenses.networks import network
 from rvbench.defenses.networks.layers import Task
-from rvbench.defenses.training.stage import Batch, Workshop
+from rvbench.defenses.training.stage import Batch, TrainingContext
 
 TASK = Task(1, 6, 6, 10)
 OPTIONS = [[0.5, 1.0, 2.0], [0.25, 0.5], [1, 2, 3, 4]]
@@ -28,7 +28,7 @@ def problem(arch):
 
 
 def stage_of(model, **settings):
-    return defenses["las_awp"].create("quick", **settings).stages(model, Workshop(TASK, None, None, None))[0]
+    return defenses["las_awp"].create("quick", **settings).stages(model, TrainingContext(TASK, None, None, None))[0]
 
 
 @pytest.mark.parametrize("arch", ["vit_mini", "resnet_mini"])
@@ -70,7 +70,7 @@ def test_each_image_gets_its_own_radius_step_size_and_step_count():
 def test_search_stays_in_each_radius_and_training_examples_in_train_eps():
     model, x, y = linear_problem()
     x = x.round()
-    plan = Plan(torch.linspace(0.5, 2, len(x)), torch.ones(len(x)), torch.full((len(x),), 4))
+    plan = AttackPlan(torch.linspace(0.5, 2, len(x)), torch.ones(len(x)), torch.full((len(x),), 4))
     defense = defenses["las_awp"](train_eps=0.1)
     points = planned_attack(model, x, y, defense.threat, plan)
     assert points.min() >= 0 and points.max() <= 1

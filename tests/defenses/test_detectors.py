@@ -16,7 +16,7 @@ from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 from rvbench.data import open_dataset
-from rvbench.defenses import zoo
+from rvbench.defenses import recipes
 from rvbench.defenses.detectors import Detector, detectors
 from rvbench.defenses.detectors.base import Scorer, TrainedDetector, threshold_rank
 from rvbench.defenses.detectors.fitting import DetectorRecipe
@@ -114,7 +114,7 @@ def briefly(name, **settings):
 def test_the_same_seed_gives_the_same_fit_and_leaves_the_classifier_alone(name, arch):
     recipe = tiny_recipe(name, briefly(name), arch)
     before, state = tensor_digest(recipe.classifier.state_dict().values()), torch.get_rng_state()
-    first, second = (zoo.obtain(recipe, CPU, retrain=True).scorer.state_dict().values() for _ in range(2))
+    first, second = (recipes.obtain(recipe, CPU, retrain=True).scorer.state_dict().values() for _ in range(2))
     assert tensor_digest(first) == tensor_digest(second)
     assert tensor_digest(recipe.classifier.state_dict().values()) == before
     assert torch.equal(torch.get_rng_state(), state)
@@ -147,7 +147,7 @@ class BrightnessScorer(Scorer):
 
 def test_the_threshold_comes_from_images_that_neither_fit_nor_classifier_has_seen():
     recipe = replace(tiny_recipe("brightness", Brightness(false_positive_rate=0.1)), unseen=29)
-    guard = zoo.obtain(recipe, CPU)
+    guard = recipes.obtain(recipe, CPU)
     training, held_out = hold_out(recipe.training_images(), 1000)
     assert torch.equal(guard.scorer.seen, training.x.mean((1, 2, 3)))
     assert torch.equal(guard.scorer.clean_scores, held_out.x[:29].mean((1, 2, 3)).sort().values)
@@ -157,10 +157,10 @@ def test_the_threshold_comes_from_images_that_neither_fit_nor_classifier_has_see
 def test_a_fit_is_cached_refused_under_no_train_and_not_mistaken_for_a_defense():
     recipe = tiny_recipe("brightness", Brightness())
     with pytest.raises(UserError, match="Leave out --no-train"):
-        zoo.obtain(recipe, CPU, train=False)
-    assert zoo.obtain(recipe, CPU).threshold == zoo.obtain(recipe, CPU, train=False).threshold
+        recipes.obtain(recipe, CPU, train=False)
+    assert recipes.obtain(recipe, CPU).threshold == recipes.obtain(recipe, CPU, train=False).threshold
     with pytest.raises(UserError, match="holds the detector brightness"):
-        zoo.load(recipe.cached_path)
+        recipes.load(recipe.cached_path)
 
 
 def test_threshold_rank():
@@ -171,4 +171,4 @@ def test_threshold_rank():
 
 def test_no_shipped_detector_is_orphaned():
     trained = [name for name in detectors.names() if issubclass(detectors[name], TrainedDetector)]
-    assert sorted(path.name.partition("-")[0] for path in (zoo.SHIPPED / "detectors").iterdir()) == trained
+    assert sorted(path.name.partition("-")[0] for path in (recipes.SHIPPED / "detectors").iterdir()) == trained

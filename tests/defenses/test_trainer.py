@@ -4,11 +4,11 @@ import torch
 from safetensors.torch import save_file
 
 from helpers import cli_json, refusal
-from rvbench.defenses import defenses, zoo
+from rvbench.defenses import defenses, recipes
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.standard import Standard
 from rvbench.defenses.training.data import Split, augment, hold_out
-from rvbench.defenses.training.optimizers import Descent
+from rvbench.defenses.training.optimizers import OptimizerConfig
 from rvbench.defenses.training.trainer import Trainer, TrainingDiverged
 
 TINY = ("--set", "epochs=1", "--set", "train_size=64", "--set", "validation_size=10")
@@ -37,7 +37,7 @@ def test_validation_images_are_never_trained_on():
 
 def test_schedules():
     def rates(**options):
-        return [Descent(optimizer="sgd", lr=1.0, **options).rate(progress) for progress in (0.1, 0.6, 0.8)]
+        return [OptimizerConfig(optimizer="sgd", lr=1.0, **options).rate(progress) for progress in (0.1, 0.6, 0.8)]
 
     assert rates(schedule="steps") == pytest.approx([1, 0.1, 0.01])
     assert rates(schedule="cosine", warmup=0.2) == pytest.approx([0.5, 0.5, 0.14645], abs=1e-5)
@@ -99,7 +99,7 @@ def test_missing_weights_are_trained_once_and_never_silently():
 
 
 def test_bad_weight_files_are_named_as_such(tmp_path):
-    shipped = min(zoo.SHIPPED.glob("standard-*"))
+    shipped = min(recipes.SHIPPED.glob("standard-*"))
     whole = shipped.read_bytes()
     flipped = bytearray(whole)
     flipped[-100] ^= 1

@@ -17,7 +17,7 @@ from rvbench.defenses import defenses
 from rvbench.defenses.mae import mae_ens, model
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.training.data import Split
-from rvbench.defenses.training.optimizers import Descent
+from rvbench.defenses.training.optimizers import OptimizerConfig
 from rvbench.defenses.training.trainer import Trainer
 
 EQUAL = ["acn", "acn_advt", "mae_ens", "pgd_at", "adp", "eat", "fat"]
@@ -49,8 +49,8 @@ def updates(name, folder):
 
     with ExitStack() as stack:
         # Adam's first step is the gradient's sign, which would hide a wrong scale.
-        stack.enter_context(patch.object(Descent, "build", lambda _, weights: torch.optim.SGD(weights)))
-        stack.enter_context(patch.object(Descent, "rate", lambda *_: 0.1))
+        stack.enter_context(patch.object(OptimizerConfig, "build", lambda _, weights: torch.optim.SGD(weights)))
+        stack.enter_context(patch.object(OptimizerConfig, "rate", lambda *_: 0.1))
         stack.enter_context(patch.object(Threat, "random_point", lambda _, x: x))
         stack.enter_context(patch.object(torch, "randint", lambda high, size, **_: torch.full(size, high - 1)))
         for module in (mae_ens, model):

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 
-from rvbench.catalogue import recipe_for
+from rvbench.catalogue.methods import recipe_for
 from rvbench.data import open_dataset
 
 

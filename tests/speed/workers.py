@@ -13,7 +13,7 @@ import time
 
 import torch
 
-from rvbench.commands.run import run
+from rvbench.api.run import run
 
 
 def command(steps, workers, threads):

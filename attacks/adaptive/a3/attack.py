@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
 
-from rvbench.attacks.adaptive.a3.arena import Arena
 from rvbench.attacks.adaptive.a3.losses import SearchedLoss
 from rvbench.attacks.adaptive.a3.methods import usable_methods
-from rvbench.attacks.adaptive.a3.networks import Network, choose_networks
+from rvbench.attacks.adaptive.a3.networks import SearchNetwork, choose_networks
+from rvbench.attacks.adaptive.a3.scoring import CandidateScorer
 from rvbench.attacks.adaptive.a3.search import sample, successive_halving, tpe_trials
 from rvbench.attacks.adaptive.a3.space import Candidate, suggest
 from rvbench.attacks.base import Attack, attacks
@@ -45,18 +45,18 @@ class A3(Attack):
             raise UserError(f"The setting passes must be at least 5, or not every attack fits; it is {self.passes}.")
 
     def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
-        arena = Arena(target, x, y, threat, self.draws)
-        standings, networks, program = arena.standings, None, []
+        scorer = CandidateScorer(target, x, y, threat, self.draws)
+        standings, networks, program = scorer.standings, None, []
         for _ in range(self.rounds):
             # The search learns most from the images that resist; a randomised model may have none left.
             pool = (~standings.fooled).nonzero().flatten()
             if not len(pool) and not len(pool := standings.standing()):
                 break
-            networks = networks or self._networks(arena, pool)
-            winner = self._search(arena, networks, pool)
+            networks = networks or self._networks(scorer, pool)
+            winner = self._search(scorer, networks, pool)
             network = networks[winner.network]
             if len(rows := standings.standing()):
-                arena.score(winner, network, rows, final=True)
+                scorer.score(winner, network, rows, final=True)
             changes = f" on the model with {network.changes}" if network.changes else ""
             program.append(f"{winner}{changes}, leaving {int((~standings.fooled).sum())}")
         target.note("a3_program", f"a3 at {threat} on {len(x)} images: {'; then '.join(program)}.")
@@ -66,23 +66,23 @@ class A3(Attack):
         # The search costs the same for any number of images, and is spread here over 10 times `samples`.
         return self.rounds * self.passes * (1 + self.trials // 8) * (self.draws if target.randomized else 1)
 
-    def _networks(self, arena: Arena, pool: Tensor) -> list[Network]:
+    def _networks(self, scorer: CandidateScorer, pool: Tensor) -> list[SearchNetwork]:
         probe = Candidate("apgd", {"steps": min(100, self.passes // 5), "rho": 0.75}, SearchedLoss("ce"))
         rows = sample(pool, 20 * self.samples)
-        return choose_networks(arena.target, arena.x, lambda network: arena.score(probe, network, rows))
+        return choose_networks(scorer.target, scorer.x, lambda network: scorer.score(probe, network, rows))
 
-    def _search(self, arena: Arena, networks: list[Network], pool: Tensor) -> Candidate:
-        methods, rows = usable_methods(arena.threat, *arena.x.shape[2:]), sample(pool, self.samples)
+    def _search(self, scorer: CandidateScorer, networks: list[SearchNetwork], pool: Tensor) -> Candidate:
+        methods, rows = usable_methods(scorer.threat, *scorer.x.shape[2:]), sample(pool, self.samples)
 
         def propose(trial: "Trial") -> Candidate:
-            return suggest(trial, methods, arena.classes, len(networks)).within(self.passes, arena.classes)
+            return suggest(trial, methods, scorer.classes, len(networks)).within(self.passes, scorer.classes)
 
         def score(candidate: Candidate, rows: Tensor = rows) -> float:
-            return arena.score(candidate, networks[candidate.network], rows)
+            return scorer.score(candidate, networks[candidate.network], rows)
 
         scored = []
         for trial in tpe_trials(propose, score, self.trials):
             scored.append(trial)
-            if arena.standings.done.all():
+            if scorer.standings.done.all():
                 return max(scored, key=lambda each: each[0])[1]
         return successive_halving(scored, score, pool, self.samples)

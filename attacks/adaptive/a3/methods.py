@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.adaptive.a3.space import SPACE, Candidate
-from rvbench.attacks.adaptive.foreign import LIBRARY_NORMS, MeanLogits
 from rvbench.attacks.adaptive.standings import Standings
-from rvbench.attacks.ascent import Objective, Reading, input_gradient, search
-from rvbench.attacks.autoattack.stages import square_fits
+from rvbench.attacks.ascent import LossAndMargin, Objective, input_gradient, search
+from rvbench.attacks.external.adapters import LIBRARY_NORMS, MeanLogits
+from rvbench.attacks.external.autoattack_stages import square_fits
 from rvbench.attacks.losses import rivals, targeted_margin
 from rvbench.core.target import Target
 from rvbench.core.threat import Ball, Threat, per_image
@@ -33,9 +33,9 @@ class Run:
     loss: Callable[[Tensor, Tensor], Tensor]  # of logits and their rows
     record: Callable[[Tensor, Tensor, Tensor], Tensor]  # enters points, rows and logits; gives the real margins
 
-    def objective(self, points: Tensor, rows: Tensor) -> Reading:
+    def objective(self, points: Tensor, rows: Tensor) -> LossAndMargin:
         logits = self.network.draws(points, self.draws)
-        return Reading(self.loss(logits, rows).mean(0), self.record(points, rows, logits))
+        return LossAndMargin(self.loss(logits, rows).mean(0), self.record(points, rows, logits))
 
     def climb(self, objective: Objective, step_sizes: list[float]) -> None:
         start = self.ball.threat.random_point(self.ball.x)
@@ -72,12 +72,12 @@ def nes(run: Run) -> None:
             total += per_image(above - below) * offset
         return total
 
-    def objective(points: Tensor, rows: Tensor) -> Reading:
-        reading = run.objective(points.detach(), rows)
+    def objective(points: Tensor, rows: Tensor) -> LossAndMargin:
+        current = run.objective(points.detach(), rows)
         if not points.requires_grad:
-            return reading
-        return reading._replace(
-            loss=reading.loss + ((points - points.detach()) * estimate(points, rows)).sum((1, 2, 3))
+            return current
+        return current._replace(
+            loss=current.loss + ((points - points.detach()) * estimate(points, rows)).sum((1, 2, 3))
         )
 
     run.climb(objective, [run.candidate.values["step_size"]] * run.candidate.count("steps"))
@@ -89,9 +89,11 @@ def deepfool(run: Run) -> None:
     candidates = rivals(run.clean_logits, run.y, run.candidate.count("candidates"))
 
     def towards(wanted: Tensor) -> Objective:
-        def objective(points: Tensor, rows: Tensor) -> Reading:
+        def objective(points: Tensor, rows: Tensor) -> LossAndMargin:
             logits = run.network.draws(points, run.draws)
-            return Reading(targeted_margin(logits, run.y[rows], wanted[rows]).mean(0), run.record(points, rows, logits))
+            return LossAndMargin(
+                targeted_margin(logits, run.y[rows], wanted[rows]).mean(0), run.record(points, rows, logits)
+            )
 
         return objective
 
@@ -100,9 +102,9 @@ def deepfool(run: Run) -> None:
             return
         move, nearest = torch.zeros_like(points[rows]), per_image(points.new_full((len(rows),), torch.inf))
         for wanted in candidates.T:
-            gradient, reading = input_gradient(towards(wanted), points[rows], rows)
+            gradient, current = input_gradient(towards(wanted), points[rows], rows)
             direction = threat.direction(gradient)
-            distance = per_image((reading.loss.abs().float() + 1e-3) / (gradient * direction).sum((1, 2, 3)))
+            distance = per_image((current.loss.abs().float() + 1e-3) / (gradient * direction).sum((1, 2, 3)))
             move, nearest = torch.where(distance < nearest, distance * direction, move), nearest.fmin(distance)
         points[rows] = run.ball[rows].project(points[rows] + 1.02 * move)
     with torch.no_grad():
@@ -116,8 +118,8 @@ def apgd(run: Run) -> None:
     def logits_loss_gradient(points: Tensor, _: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         loss, gradient = points.new_zeros(len(points)), torch.zeros_like(points)
         if len(rows := run.standings.standing()):
-            gradient[rows], reading = input_gradient(run.objective, points.detach()[rows], rows)
-            loss[rows] = reading.loss.to(loss)
+            gradient[rows], current = input_gradient(run.objective, points.detach()[rows], rows)
+            loss[rows] = current.loss.to(loss)
         if run.ball.threat.norm == "l2":
             gradient = run.ball.threat.direction(gradient)  # the library's own scaling fails on tiny gradients
         return loss[:, None], loss, gradient

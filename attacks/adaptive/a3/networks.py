@@ -17,14 +17,14 @@ _EXACTNESS = 0.1  # more than a tie-break, so that a changed forward pass must c
 
 
 @dataclass(frozen=True)
-class Network:
+class SearchNetwork:
     target: Target  # shares the defense's ledger
     changes: str = ""
     exact: bool = True  # its forward pass is the defense's own
 
 
 @dataclass(frozen=True)
-class Stage:
+class ModelPart:
     name: str
     module: nn.Module
     removable: bool
@@ -67,16 +67,16 @@ class SurrogateOf(nn.Module):
         return self.model.surrogate(x)
 
 
-def choose_networks(target: Target, x: Tensor, score: Callable[[Network], float]) -> list[Network]:
+def choose_networks(target: Target, x: Tensor, score: Callable[[SearchNetwork], float]) -> list[SearchNetwork]:
     """The networks worth attacking, the best first. One of them always has the defense's own forward pass."""
     stages, scores = stages_of(target, x), dict[str, float]()
 
-    def scored(network: Network) -> float:
+    def scored(network: SearchNetwork) -> float:
         if network.changes not in scores:
             scores[network.changes] = score(network) + _EXACTNESS * network.exact
         return scores[network.changes]
 
-    def improved(edits: dict[str, str], stage: Stage, options: list[str]) -> dict[str, str]:
+    def improved(edits: dict[str, str], stage: ModelPart, options: list[str]) -> dict[str, str]:
         variants = [edits, *(edits | {stage.name: option} for option in options)]
         return max(variants, key=lambda variant: scored(assemble(target, stages, variant)))
 
@@ -91,14 +91,14 @@ def choose_networks(target: Target, x: Tensor, score: Callable[[Network], float]
     reduced = assemble(target, stages, edits)
     networks = [exact] if reduced.exact else [exact, reduced]
     if hasattr(target.model, "surrogate"):
-        networks.append(Network(replace(target, model=SurrogateOf(target.model)), "its surrogate", exact=False))
+        networks.append(SearchNetwork(replace(target, model=SurrogateOf(target.model)), "its surrogate", exact=False))
     return sorted(networks, key=scored, reverse=True) if len(networks) > 1 else networks
 
 
-def assemble(target: Target, stages: list[Stage], edits: Mapping[str, str]) -> Network:
+def assemble(target: Target, stages: list[ModelPart], edits: Mapping[str, str]) -> SearchNetwork:
     """`edits` maps a stage's name to that of a substitute, or to "removed"."""
     if not edits:
-        return Network(target)
+        return SearchNetwork(target)
     modules, changes = [], []
     for stage in stages:
         if (edit := edits.get(stage.name)) is None:
@@ -111,10 +111,10 @@ def assemble(target: Target, stages: list[Stage], edits: Mapping[str, str]) -> N
     # Without its last stage, a model no longer ends in a softmax.
     probabilities = target.probabilities and edits.get(stages[-1].name) != "removed"
     network = replace(target, model=nn.Sequential(*modules), probabilities=probabilities)
-    return Network(network, ", ".join(changes), exact="removed" not in edits.values())
+    return SearchNetwork(network, ", ".join(changes), exact="removed" not in edits.values())
 
 
-def stages_of(target: Target, x: Tensor) -> list[Stage]:
+def stages_of(target: Target, x: Tensor) -> list[ModelPart]:
     """The parts of a model that is a plain nn.Sequential, as probed on some of `x`."""
     if not _is_sequence(target.model):
         return []
@@ -128,19 +128,19 @@ def _is_sequence(module: nn.Module) -> bool:
     return isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward and not hooked
 
 
-def _probe(sequence: Any, inputs: Any, prefix: str) -> Iterator[Stage]:
+def _probe(sequence: Any, inputs: Any, prefix: str) -> Iterator[ModelPart]:
     for index, module in enumerate(sequence):
         name = f"stage {prefix}{index} ({type(module).__name__})"
         with torch.no_grad():
             outputs = module(inputs.clone() if isinstance(inputs, Tensor) else inputs)
         if not all(isinstance(each, Tensor) and each.is_floating_point() for each in (inputs, outputs)):
-            yield Stage(name, module, False, {})
+            yield ModelPart(name, module, False, {})
         elif _has_gradient(module, inputs):
-            yield Stage(name, module, inputs.shape == outputs.shape, {})
+            yield ModelPart(name, module, inputs.shape == outputs.shape, {})
         elif _is_sequence(module):
             yield from _probe(module, inputs, f"{prefix}{index}.")
         else:
-            yield Stage(name, module, inputs.shape == outputs.shape, _substitutes(inputs, outputs))
+            yield ModelPart(name, module, inputs.shape == outputs.shape, _substitutes(inputs, outputs))
         inputs = outputs
 
 

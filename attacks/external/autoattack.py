@@ -1,0 +1,113 @@
+"""AutoAttack, and each of its four stages alone. Their budgets are the authors' and cannot be set."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from rvbench.attacks.base import Attack, attacks
+from rvbench.attacks.external.autoattack_stages import EOT_DRAWS, StageName, most_harmful, run_stage
+from rvbench.attacks.fast_copy import fast_copy
+from rvbench.attacks.losses import margin
+from rvbench.core.target import Target
+from rvbench.core.threat import Threat, per_image
+
+_FORWARD_PASSES = {"apgd-ce": 103, "apgd-dlr": 103, "apgd-t": 920, "fab-t": 1829, "square": 5004}
+
+
+class StagedAttack(Attack):
+    """Each stage attacks what the ones before have left standing."""
+
+    citation = "Croce and Hein, ICML 2020"
+    pooled = True
+    stages: ClassVar[tuple[StageName, ...]]
+
+    def stages_for(self, target: Target) -> tuple[StageName, ...]:
+        return self.stages
+
+    def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+        fast, points, standing = fast_copy(target, x), x.clone(), torch.arange(len(x), device=x.device)
+        for index, stage in enumerate(self.stages_for(target)):
+            fooled = torch.zeros_like(standing, dtype=torch.bool)
+            for part in target.batches(len(standing), EOT_DRAWS):
+                rows = standing[part]
+                found = run_stage(stage, fast, x[rows], y[rows], threat)
+                if stage == "fab-t" and not target.randomized:
+                    found = _past_the_boundary(target, found, x[rows], y[rows], threat)
+                points[rows] = (
+                    most_harmful(fast, [points[rows], found], y[rows]) if target.randomized and index else found
+                )
+                with torch.no_grad():
+                    draws = (target.draws(points[rows], EOT_DRAWS) for _ in range(3 if target.randomized else 1))
+                    fooled[part] = torch.cat([logits.argmax(-1) != y[rows] for logits in draws]).all(0)
+            standing = standing[~fooled]
+        return points
+
+    def expected_passes(self, target: Target) -> int:
+        return sum(_FORWARD_PASSES[stage] for stage in self.stages_for(target)) * (
+            EOT_DRAWS if target.randomized else 1
+        )
+
+
+@torch.no_grad()
+def _past_the_boundary(target: Target, found: Tensor, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+    """FAB ends on the boundary, where rounding in another batch could undo it; go a little further where that helps."""
+    further = threat.project(x + 1.01 * (found - x), around=x)
+    return torch.where(per_image(margin(target(further), y) > margin(target(found), y)), further, found)
+
+
+@attacks.register("autoattack")
+class AutoAttack(StagedAttack):
+    """The authors' standard AutoAttack; its `rand` version on a randomised model."""
+
+    stages = ("apgd-ce", "apgd-t", "fab-t", "square")
+
+    averaged: bool = True  # false: attack a randomised model as if it were not, as Lin et al. seem to have done
+
+    def stages_for(self, target: Target) -> tuple[StageName, ...]:
+        return ("apgd-ce", "apgd-dlr") if target.randomized and self.averaged else self.stages
+
+    def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+        if target.randomized and not self.averaged:
+            target.warn("single_draws", "The attack stops at one lucky draw, so this figure is too high.")
+            target = replace(target, randomized=False)
+        if target.randomized:
+            target.note(
+                "substituted",
+                f"The model is randomised, so this is the rand version: APGD-CE and APGD-DLR with {EOT_DRAWS} draws a "
+                "step. Each image's highest-loss point is scored on fresh draws.",
+            )
+        return super().__call__(target, x, y, threat)
+
+    def expected_passes(self, target: Target) -> int:
+        return super().expected_passes(target if self.averaged else replace(target, randomized=False))
+
+
+@attacks.register("apgd_ce")
+class APGDCrossEntropy(StagedAttack):
+    """Auto-PGD on the cross-entropy, 100 steps."""
+
+    stages = ("apgd-ce",)
+
+
+@attacks.register("apgd_t")
+class APGDTargeted(StagedAttack):
+    """Auto-PGD on the targeted DLR loss, 100 steps for each of 9 targets."""
+
+    stages = ("apgd-t",)
+
+
+@attacks.register("fab")
+class FAB(StagedAttack):
+    """Targeted Fast Adaptive Boundary attack, 100 steps for each of 9 targets."""
+
+    stages = ("fab-t",)
+
+
+@attacks.register("square")
+class Square(StagedAttack):
+    """Random search on square windows, from scores alone, 5,000 queries."""
+
+    citation = "Andriushchenko, Croce, Flammarion and Hein, ECCV 2020"
+    stages = ("square",)

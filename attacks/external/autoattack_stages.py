@@ -1,0 +1,131 @@
+"""The authors' attacks (pyautoattack) at their standard budgets, called one at a time.
+
+The library's own driver is not used: it scores on a single draw and fails below 10 classes.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache, partial
+from typing import Literal
+
+import torch
+from pyautoattack import AutoAttack
+from torch import Tensor
+
+from rvbench.attacks.external.sorting import NumpySorting
+from rvbench.attacks.losses import cross_entropy, dlr, margin, rivals, targeted_margin
+from rvbench.attacks.window_search import WindowSearch
+from rvbench.core.seeds import draw_seed
+from rvbench.core.target import Target
+from rvbench.core.threat import Threat
+
+StageName = Literal["apgd-ce", "apgd-dlr", "apgd-t", "fab-t", "square"]
+
+EOT_DRAWS = 20  # as in the library's `rand` version
+
+
+def for_library(logits_of: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """The library crashes on a missing gradient and is derailed by a NaN one; both become zero."""
+
+    def predict(x: Tensor) -> Tensor:
+        if not (x.requires_grad and torch.is_grad_enabled()):
+            return logits_of(x).float()
+        entering = x.view_as(x)
+        entering.register_hook(lambda gradient: gradient.nan_to_num(0.0).contiguous())
+        logits = logits_of(entering).float()
+        return logits if logits.requires_grad else logits + 0 * entering.sum()
+
+    return predict
+
+
+def _library(logits_of: Callable[[Tensor], Tensor], threat: Threat, device: torch.device) -> AutoAttack:
+    norm = {"linf": "Linf", "l2": "L2"}[threat.norm]
+    return AutoAttack(for_library(logits_of), norm=norm, eps=threat.eps, device=device, seed=draw_seed())
+
+
+def run_stage(stage: StageName, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+    """One point for each image: on a deterministic model a misclassified one, or else the image itself."""
+    if target.randomized and stage.startswith("apgd"):
+        return _apgd_over_draws(stage, target, x, y, threat)
+    if stage == "square" and not square_fits(threat, *x.shape[2:]):
+        target.note(
+            "substituted", "The authors' L2 Square fails at this image size; window_search has its 5,000 queries."
+        )
+        return WindowSearch(queries=5000)(target, x, y, threat)
+    if target.randomized:
+        target.note("substituted", f"{stage} has no randomised form; it attacks the mean logits of {EOT_DRAWS} draws.")
+    library = _library(lambda points: target.draws(points, EOT_DRAWS).mean(0), threat, x.device)
+    targets = min(library.apgd_targeted.n_target_classes, target.num_classes - 1)
+    if stage.endswith("-t") and targets < library.apgd_targeted.n_target_classes:
+        target.note(
+            "substituted", f"With {target.num_classes} classes, targeted stages try {targets} target(s), not 9."
+        )
+    library.apgd_targeted.n_target_classes = library.fab.n_target_classes = targets
+    library.fab.targeted, library.fab.n_restarts = True, 1
+    library.apgd.loss = stage.removeprefix("apgd-")
+    if stage == "apgd-t" and not _has_dlr(target, 4):
+        apgd = library.apgd_targeted
+        apgd.dlr_loss_targeted = lambda logits, labels: targeted_margin(logits, labels, apgd.y_target)
+    if stage == "apgd-dlr" and not _has_dlr(target, 3):
+        library.apgd.dlr_loss = margin
+    attack = {"apgd-t": library.apgd_targeted, "fab-t": library.fab, "square": library.square}.get(stage, library.apgd)
+    library.square.eta_rectangles = cache(library.square.eta_rectangles)
+    with torch.no_grad(), NumpySorting() if (stage, threat.norm) == ("fab-t", "l2") else nullcontext():
+        points = attack.perturb(x, y).detach()
+    return torch.where(points.isfinite(), points, x)
+
+
+def square_fits(threat: Threat, height: int, width: int) -> bool:
+    """In L2 the library starts from tiles a fifth of the height, which overrun some image sizes."""
+    tile, offset = height // 5, height % 5 // 2
+    return threat.norm == "linf" or tile == 1 or (tile > 1 and offset <= min(height % tile, width % tile))
+
+
+def _has_dlr(target: Target, needed: int) -> bool:
+    if target.num_classes < needed:
+        message = (
+            f"The DLR loss needs {needed} classes here, so with {target.num_classes} the logit margin replaces it."
+        )
+        target.note("substituted", message)
+    return target.num_classes >= needed
+
+
+def _apgd_over_draws(stage: StageName, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+    """APGD's highest-loss point, with loss and gradient both averaged over the draws.
+
+    The library's own averaging takes the loss of the last draw alone, and returns the last point that happened to
+    be misclassified. So it is handed all draws side by side as one output, and a loss that averages them.
+    """
+    if stage == "apgd-t":
+        with torch.no_grad():
+            wanted = rivals(target.draws(x, EOT_DRAWS).mean(0), y, 9)
+        target.note("substituted", "On a randomised model apgd-t raises the mean logit margin of each target.")
+        losses: list[Callable] = [partial(targeted_margin, wanted=column) for column in wanted.T]
+    else:
+        losses = [cross_entropy if stage == "apgd-ce" else dlr if _has_dlr(target, 3) else margin]
+    candidates = []
+    for loss in losses:
+        apgd = _library(
+            lambda points: target.draws(points, EOT_DRAWS).transpose(0, 1).flatten(1), threat, x.device
+        ).apgd
+        apgd.loss, apgd.dlr_loss = "dlr", partial(_mean_over_draws, loss)
+        apgd.init_hyperparam(x)
+        with torch.no_grad():
+            candidates.append(apgd.attack_single_run(x, y)[0].detach())
+    return most_harmful(target, candidates, y)
+
+
+def _mean_over_draws(loss: Callable[[Tensor, Tensor], Tensor], side_by_side: Tensor, y: Tensor) -> Tensor:
+    return loss(side_by_side.unflatten(1, (EOT_DRAWS, -1)).transpose(0, 1), y).mean(0)
+
+
+@torch.no_grad()
+def most_harmful(target: Target, candidates: list[Tensor], y: Tensor) -> Tensor:
+    """For each image of a randomised model, the candidate that is wrong most often, then by the widest margin."""
+    if len(candidates) == 1:
+        return candidates[0]
+    harms = []
+    for points in candidates:
+        margins = torch.cat([margin(target.draws(points, EOT_DRAWS), y) for _ in range(3)])
+        harms.append((margins > 0).sum(0) + margins.mean(0).atan() / 4)
+    return torch.stack(candidates)[torch.stack(harms).argmax(0), torch.arange(len(y), device=y.device)]

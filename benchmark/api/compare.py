@@ -1,0 +1,55 @@
+from rvbench.api.leaderboard import Location, stored_rows
+from rvbench.core.errors import UserError, unknown_name
+from rvbench.records.outcomes import Outcomes
+from rvbench.records.ranking import board_of, row_names
+from rvbench.records.statistics import paired_difference
+from rvbench.records.store import Record
+from rvbench.records.summaries import attack_label, defense_label, worst_case_run
+
+
+def compare(
+    first: str,
+    second: str,
+    results: Location,
+    *,
+    dataset: str | None = None,
+    norm: str | None = None,
+    eps: str | float | None = None,
+) -> list[Record]:
+    """First minus second, paired by image, wherever the store has both under the same attacks, images and threat."""
+    rows = stored_rows(results, dataset, norm, eps)
+    firsts, seconds = (_by_board(name, rows) for name in (first, second))
+    records = [_difference(firsts[board], seconds[board]) for board in firsts if board in seconds]
+    records = [record for record in records if record["attacks"]]
+    if not records:
+        raise UserError(
+            f"{first} and {second} have no attack in common on the same images and threat, so they cannot be paired. "
+            "Run both with the same --attack, --dataset, --n, --norm and --eps."
+        )
+    return records
+
+
+def _by_board(name: str, rows: list[Record]) -> dict[tuple, Record]:
+    found: dict[tuple, Record] = {}
+    for row in rows:
+        if name in row_names(row) and (other := found.setdefault(board_of(row), row)) is not row:
+            raise UserError(f"Several models are called {name}. Say which: {other['model']} or {row['model']}.")
+    if not found:
+        raise unknown_name("stored model", name, map(defense_label, rows))
+    return found
+
+
+def _difference(first: Record, second: Record) -> Record:
+    # An attack that only one of them faced would count against that one.
+    shared = [attack for attack in first["attacks"] if attack in second["attacks"]]
+    record: Record = {"first": defense_label(first), "second": defense_label(second), "attacks": shared}
+    record |= {name: first[name] for name in ("dataset", "n", "norm", "eps")}
+    if not shared:
+        return record
+    worst = [worst_case_run([run for run in row["runs"] if attack_label(run) in shared]) for row in (first, second)]
+    for kind, prefix in (("robust", ""), ("clean", "clean_")):
+        one, other = (Outcomes.from_json(run["outcomes"][kind]) for run in worst)
+        difference, interval = paired_difference(one.per_sample, other.per_sample)
+        record |= {f"{kind}_accuracies": [one.accuracy, other.accuracy], f"{prefix}difference": difference}
+        record[f"{prefix}ci95"] = list(interval)
+    return record

@@ -1,0 +1,39 @@
+from typing import Any
+
+from rvbench.catalogue.detectors import guarded_classifier, run_detectors
+from rvbench.catalogue.setup import Names, Radii, Setup, name_list, threats_of
+from rvbench.core.errors import UserError
+from rvbench.defenses.detectors.base import GuardedClassifier
+from rvbench.records.store import Record
+
+
+def detect(
+    detector: Names | None = None,
+    attack: Names = "pgd",
+    eps: Radii | None = None,
+    *,
+    defense: str = "standard",
+    norm: str = "linf",
+    dry_run: bool = False,
+    **options: Any,
+) -> list[Record]:
+    """Each detector in front of `defense`, against `attack` and against an attacker who knows the detector.
+
+    With `dry_run` the records describe the plan instead, and nothing is fitted or attacked.
+    """
+    setup, threats, names, attack_names = (
+        Setup(**options),
+        threats_of(eps, norm),
+        name_list(detector),
+        name_list(attack),
+    )
+    if not names:
+        raise UserError("Nothing to evaluate. Give --detector NAME; see `rvbench list detectors`.")
+    if not attack_names:
+        raise UserError("No attack was given. See `rvbench list attacks`.")
+    return run_detectors(setup, defense, names, attack_names, threats, dry_run=dry_run)
+
+
+def load_detector(name: str, defense: str = "standard", **options: Any) -> GuardedClassifier:
+    """A defense behind a fitted detector, on the CPU. What is missing is fitted unless `no_train` is set."""
+    return guarded_classifier(Setup(**options), defense, name)

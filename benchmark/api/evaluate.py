@@ -1,0 +1,101 @@
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rvbench.attacks import Attack, attacks
+from rvbench.catalogue.methods import configure
+from rvbench.catalogue.setup import Location, as_list, split_commas, threats_of
+from rvbench.core.devices import pick_device
+from rvbench.core.errors import Finding, UserError
+from rvbench.data import as_images
+from rvbench.defaults import DEFAULT_ATTACK
+from rvbench.evaluation.cells import NamedAttack
+from rvbench.evaluation.examples import Examples
+from rvbench.evaluation.prepared import Conditions
+from rvbench.evaluation.runner import run_grid
+from rvbench.models.named import NamedModel, as_module, tensors_of
+from rvbench.records.store import Store
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """Under several attacks, each sample's worst case. Passes are totals in which a batch of B images counts B."""
+
+    robust_accuracy: float
+    ci95: tuple[float, float]
+    clean_accuracy: float
+    n: int
+    robust: Tensor = field(repr=False)  # bool; for a randomised model, the share of fresh draws that were right
+    x_adv: Tensor = field(repr=False)  # float32 NCHW on the CPU
+    warnings: list[Finding]
+    notes: list[Finding]
+    forward_passes: int
+    backward_passes: int
+    seconds: float
+
+
+def evaluate(
+    model: Any,
+    data: Any,
+    attack: str | Attack | Sequence[str | Attack] = DEFAULT_ATTACK,
+    eps: float | str | None = None,
+    *,
+    norm: str = "linf",
+    n: int | None = None,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    batch_size: int | None = None,
+    profile: str = "small",
+    settings: Mapping[str, Any] | None = None,
+    results: Location | None = None,
+) -> Result:
+    """The robustness of `model` on `data`: (x, y) as tensors or arrays, a Dataset or a DataLoader.
+
+    It runs on the model's own device unless given another, and leaves the model and the random state as they were.
+    """
+    threats, module = threats_of(eps, norm), as_module(model)
+    if len(threats) > 1:
+        raise UserError("evaluate takes one radius; rvbench.run takes a list.")
+    if batch_size is not None and batch_size < 1:
+        raise UserError(f"batch_size must be at least 1, not {batch_size}.")
+    chosen = _named_attacks(split_commas(as_list(attack)), profile, settings or {})
+    with torch.inference_mode(False):
+        images = as_images(data, n)
+        conditions = Conditions(
+            images=images.first(len(images) if n is None else n),
+            dataset="data",
+            profile=profile,
+            seed=seed,
+            device=pick_device(device or next((tensor.device for tensor in tensors_of(module)), "cpu")),
+            batch_size=batch_size,
+        )
+        store = Store(Path(results).expanduser() if results else None)
+        report = run_grid(
+            [NamedModel(type(model).__name__, module)], chosen, threats, conditions, store, keep_points=True
+        )
+        if report.failures:
+            raise report.failures[0].error
+        *_, record = records = report.records()
+        examples = Examples.of(report.groups[0])
+    robust = torch.from_numpy(examples.outcomes.per_sample)
+    return Result(
+        **{name: record[name] for name in ("robust_accuracy", "clean_accuracy", "n", "seconds")},
+        ci95=tuple(record["ci95"]),
+        robust=robust if examples.outcomes.draws > 1 else robust.bool(),
+        x_adv=examples.points,
+        warnings=[Finding(**warning) for warning in record["warnings"]],
+        notes=[Finding(**note) for run in records for note in run["notes"]],
+        forward_passes=record["forward_passes"],
+        backward_passes=record["backward_passes"],
+    )
+
+
+def _named_attacks(given: list[Any], profile: str, settings: Mapping[str, Any]) -> list[NamedAttack]:
+    if not given or not all(isinstance(attack, str | Attack) for attack in given):
+        raise UserError(f"attack must be a name or an instance of rvbench.Attack. Names: {', '.join(attacks.names())}.")
+    named = configure([], [name for name in given if isinstance(name, str)], profile, settings)[1]
+    return named + [NamedAttack(type(attack).__name__, attack) for attack in given if isinstance(attack, Attack)]

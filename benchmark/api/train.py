@@ -1,0 +1,64 @@
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from rvbench.catalogue.methods import configure, named_defense, recipe_for, trained_defense
+from rvbench.catalogue.setup import Location, Names, Setup, name_list
+from rvbench.core.distributed import from_first, joined, rank
+from rvbench.core.errors import UserError
+from rvbench.core.files import atomic_write
+from rvbench.core.progress import show_progress
+from rvbench.defenses import recipes
+from rvbench.records.store import Record
+
+
+def train(defense: Names, *, force: bool = False, output: Location | None = None, **options: Any) -> list[Record]:
+    """Train what has no weights yet, or everything with `force`. `output` is a folder that gets a copy of each file."""
+    setup, names = Setup(**options), name_list(defense)
+    if not names:
+        raise UserError("Nothing to train. Give --defense NAME; see `rvbench list defenses`.")
+    flags = {"train_seed": setup.seed} if setup.seed else {}
+    flags |= {"batch_size": setup.batch_size} if setup.batch_size else {}
+    settings, _ = configure(names, [], setup.profile, {**flags, **setup.settings})
+    setup.hold_out()
+    wanted = [recipe_for(name, setup.data, setup.profile, settings[name]) for name in names]
+    records = []
+    with joined(setup.torch_device) as device:
+        for recipe in wanted:
+            if from_first(recipe.key) != recipe.key:
+                raise UserError("The machines differ in their training images or settings. Give all the same.")
+            if rank():
+                show_progress(False)
+                recipe.trainer(device).follow()
+            else:
+                records.append(_obtain(recipe, setup, device, force, output))
+                from_first(None)
+        return from_first(records)
+
+
+def _obtain(recipe: recipes.Recipe, setup: Setup, device: torch.device, force: bool, output: Location | None) -> Record:
+    existed = not force and recipe.existing_file() is not None
+    trained = recipes.obtain(recipe, device, retrain=force)
+    path = Path(output).expanduser() / trained.path.name if output else trained.path
+    if path != trained.path:
+        with trained.path.open("rb") as original, atomic_write(path) as copy:
+            shutil.copyfileobj(original, copy)
+    return (
+        {"defense": recipe.name, "defense_changes": named_defense(trained, setup.data, setup.profile).changes}
+        | {"dataset": setup.data.name, "profile": setup.profile, "seed": trained.defense.train_seed}
+        | {field: trained.description[field] for field in ("n", "clean_accuracy", "clean_ci95", "seconds")}
+        | {"weights": str(path), "cached": existed}
+    )
+
+
+def load_defense(name: str, **options: Any) -> nn.Module:
+    """A trained defense in evaluation mode, on the CPU. Missing weights are trained unless `no_train` is set."""
+    setup = Setup(**options)
+    weights = setup.defense_weights([name], [])
+    setup.hold_out(weights)
+    return trained_defense(
+        name, setup.data, setup.profile, setup.settings, setup.torch_device, train=not setup.no_train, weights=weights
+    ).model

@@ -1,0 +1,46 @@
+from typing import Any
+
+from rvbench.catalogue.methods import configure, pending_defense
+from rvbench.catalogue.setup import Names, Radii, Setup, as_list, name_list, threats_of
+from rvbench.core.errors import UserError
+from rvbench.defaults import TRANSFER_IMAGES
+from rvbench.evaluation.failures import PartlyFailed
+from rvbench.evaluation.scheduler import PendingModel, Scheduler
+from rvbench.evaluation.transfer import Transfer
+from rvbench.models.named import NamedModel
+from rvbench.records.store import Record
+from rvbench.records.summaries import public_fields
+
+
+def transfer(
+    ensemble: Names | None = None,
+    attack: Names = ("fgsm", "pgd"),
+    eps: Radii | None = None,
+    *,
+    model: Names | None = None,
+    norm: str = "linf",
+    **options: Any,
+) -> list[Record]:
+    """Transfer between the members of each ensemble, and between the given models, which count as one ensemble."""
+    setup, threats, names, specs = Setup(**options), threats_of(eps, norm), name_list(ensemble), as_list(model)
+    if not names and not specs:
+        raise UserError("Nothing to evaluate. Give --ensemble NAME, or --model at least twice.")
+    settings, attacks = configure(names, name_list(attack), setup.profile, setup.settings)
+    weights = setup.defense_weights(names, specs)
+    if names:
+        setup.hold_out(weights)
+    conditions, own = setup.conditions(TRANSFER_IMAGES), setup.own_models(specs)
+    device, train = setup.torch_device, not setup.no_train
+    ensembles: list[NamedModel | PendingModel | list[NamedModel]] = [
+        pending_defense(name, setup.data, setup.profile, settings[name], device, train=train, weights=weights)
+        for name in names
+    ]
+    if own:
+        ensembles.append(own if len(own) > 1 else own[0])
+    with Scheduler(setup.store, setup.where) as scheduler:
+        reports = [Transfer(each, attacks, threats, conditions).add_to(scheduler) for each in ensembles]
+        scheduler.run()
+    records = [public_fields(record) for report in reports for record in report.records()]
+    if failures := [failure for report in reports for failure in report.failures]:
+        raise PartlyFailed(failures, records)
+    return records

@@ -1,0 +1,1 @@
+"""From names and settings to configured methods, trained models and data."""

@@ -1,0 +1,147 @@
+"""From names and --set values to configured attacks and trained defenses."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from rvbench.attacks import attacks
+from rvbench.core.errors import UserError, unknown_name
+from rvbench.core.method import Method
+from rvbench.core.progress import say
+from rvbench.data.images import Dataset, Images
+from rvbench.defenses import defenses, recipes
+from rvbench.defenses.networks.layers import Task
+from rvbench.defenses.training.data import Split
+from rvbench.evaluation.cells import NamedAttack
+from rvbench.evaluation.prepared import Conditions, prepare
+from rvbench.evaluation.scheduler import PendingModel
+from rvbench.models.named import NamedModel
+
+
+def route_settings(settings: Mapping[str, Any], methods: Mapping[str, type[Method]]) -> dict[str, dict[str, Any]]:
+    """Each method's share of the settings: KEY goes to all that have it, and NAME.KEY to that one, which wins."""
+    routed: dict[str, dict[str, Any]] = {name: {} for name in methods}
+    for key in sorted(settings, key=lambda key: "." in key):
+        owner, _, setting = key.rpartition(".")
+        if owner and owner not in methods:
+            raise unknown_name(f"method in --set {key}:", owner, methods)
+        candidates = [owner] if owner else list(methods)
+        takers = [name for name in candidates if setting in methods[name].setting_names()]
+        if not takers:
+            raise unknown_name(
+                "setting", setting, (known for name in candidates for known in methods[name].setting_names())
+            )
+        for name in takers:
+            routed[name][setting] = settings[key]
+    return routed
+
+
+def named_attack(name: str, profile: str, settings: Mapping[str, Any] | None = None) -> NamedAttack:
+    attack = attacks[name].create(profile, **(settings or {}))
+    return NamedAttack(name, attack, attack.changes_from(attacks[name].create(profile)))
+
+
+def configure(
+    defense_names: Sequence[str], attack_names: Sequence[str], profile: str, settings: Mapping[str, Any]
+) -> tuple[dict[str, dict[str, Any]], list[NamedAttack]]:
+    """Each defense's settings, and the attacks. Every name and value is checked before any work starts."""
+    methods: dict[str, type[Method]] = {name: defenses[name] for name in defense_names}
+    routed = route_settings(settings, methods | {name: attacks[name] for name in attack_names})
+    for name in defense_names:
+        defenses[name].create(profile, **routed[name])
+    chosen = [named_attack(name, profile, routed[name]) for name in attack_names]
+    return {name: routed[name] for name in defense_names}, chosen
+
+
+def recipe_for(name: str, dataset: Dataset, profile: str, settings: Mapping[str, Any]) -> recipes.Recipe:
+    training = dataset.train
+    if training.labels.min() < 0 or training.labels.max() < 1:
+        raise UserError(f"Training needs labels from 0 upwards and at least 2 classes; check those of {dataset.name}.")
+    classes = max(len(dataset.class_names), int(training.labels.max()) + 1)
+    channels, height, width = training.shape
+    return recipes.Recipe(
+        name=name,
+        defense=defenses[name].create(profile, dataset.family, **settings),
+        task=Task(channels, height, width, classes),
+        training_digest=training.digest,
+        dataset=dataset.name,
+        profile=profile,
+        training_images=partial(_in_memory, training),
+        test_accuracy=partial(_test_accuracy, dataset.test),
+    )
+
+
+def named_defense(trained: recipes.Trained, dataset: Dataset, profile: str) -> NamedModel:
+    name, description = trained.description["defense"], trained.description
+    changes = trained.defense.changes_from(defenses[name].create(profile, dataset.family))
+    if description["dataset"] != dataset.name:
+        changes["trained_on"] = description["dataset"]
+    settings = {**trained.defense.keyed_settings(), "version": trained.defense.version}
+    return NamedModel(name, trained.model, description["clean_accuracy"], settings, changes)
+
+
+def trained_defense(
+    name: str,
+    dataset: Dataset,
+    profile: str,
+    settings: Mapping[str, Any],
+    device: torch.device,
+    *,
+    train: bool = True,
+    weights: Path | None = None,
+) -> NamedModel:
+    """The defense from `weights` if given; otherwise shipped, cached or newly trained."""
+    if weights is None:
+        return named_defense(
+            recipes.obtain(recipe_for(name, dataset, profile, settings), device, train=train), dataset, profile
+        )
+    if settings:
+        raise UserError(f"{weights} fixes the settings of {name}; leave out --set {next(iter(settings))}.")
+    trained = recipes.load(weights)
+    if trained.description["defense"] != name:
+        raise UserError(f"{weights} holds the defense {trained.description['defense']}, not {name}.")
+    return named_defense(trained, dataset, profile)
+
+
+def pending_defense(
+    name: str,
+    dataset: Dataset,
+    profile: str,
+    settings: Mapping[str, Any],
+    device: torch.device,
+    *,
+    train: bool = True,
+    weights: Path | None = None,
+) -> NamedModel | PendingModel:
+    """Like `trained_defense`, but any training is left to the scheduler."""
+    if weights or not train:
+        return trained_defense(name, dataset, profile, settings, device, train=False, weights=weights)
+    recipe = recipe_for(name, dataset, profile, settings)
+    return loaded_or_pending(name, recipe, partial(named_defense, dataset=dataset, profile=profile))
+
+
+def loaded_or_pending(
+    name: str, recipe: recipes.BaseRecipe, finish: Callable[[Any], NamedModel | PendingModel]
+) -> NamedModel | PendingModel:
+    """The model that `finish` makes of the recipe's weights, or a pending one if they are missing or damaged."""
+    try:
+        found = recipe.load(path) if (path := recipe.existing_file()) else None
+    except UserError as error:
+        say(f"{error} It will be trained again.")
+        found = None
+    return PendingModel(name, recipe, finish) if found is None else finish(found)
+
+
+def _in_memory(images: Images) -> Split:
+    return Split(images.pixels, images.labels)
+
+
+def _test_accuracy(images: Images, model: nn.Module) -> dict[str, Any]:
+    images = images.first(min(len(images), 2000))
+    conditions = Conditions(images=images, dataset="", profile="", seed=0, device=next(model.parameters()).device)
+    with prepare(NamedModel("", model), conditions) as prepared:
+        return {**prepared.clean_fields(), "n": len(images)}

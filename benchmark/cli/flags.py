@@ -1,0 +1,127 @@
+"""Flags that several commands share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from rvbench.cli.config import config_option
+from rvbench.core.errors import UserError
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def key_values(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    pairs = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not equals or not key.strip():
+            raise UserError(f"{parameter.opts[0]} takes KEY=VALUE, not {text!r}.")
+        pairs[key.strip()] = value.strip()
+    return pairs
+
+
+def _numbers(ctx: click.Context, parameter: click.Parameter, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.strip("()[] ").replace(",", " ").split()]
+    except ValueError:
+        raise UserError(
+            f"{parameter.opts[0]} takes a number for each channel, like 0.49,0.48,0.45, not {text!r}."
+        ) from None
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(command: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print records as JSON.")
+
+format_option = click.option(
+    "--format", "table_format", type=click.Choice(["markdown", "latex", "csv"]), default="markdown", help="Of tables."
+)
+
+results_option = click.option(
+    "--results",
+    envvar="RVBENCH_RESULTS",
+    default="rvbench-results",
+    metavar="DIR",
+    help="The result store. [default: $RVBENCH_RESULTS or rvbench-results]",
+)
+
+setup_options = together(
+    click.option(
+        "--dataset", metavar="NAME|PATH", help="A name, an .npz, class folders or a CSV. [default: fashion-mini]"
+    ),
+    click.option("--data-dir", metavar="DIR", help="Where named datasets are, if not in the cache. [$RVBENCH_DATA]"),
+    click.option(
+        "--resize", metavar="SIDE[:CROP]", help="Scale image files' shorter side and crop the centre, like 256:224."
+    ),
+    click.option("--profile", metavar="quick|small|paper", help="[default: quick on fashion-mini, else small]"),
+    click.option("--seed", type=int, help="[default: 0]"),
+    click.option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:1 or mps. [default: auto]"),
+    click.option("--batch-size", type=int, help="Images a pass."),
+    click.option(
+        "--set", "settings", multiple=True, callback=key_values, metavar="[NAME.]KEY=VALUE", help="A method's setting."
+    ),
+    results_option,
+    config_option,
+    json_option,
+)
+
+evaluation_options = together(
+    click.option("--eps", multiple=True, metavar="RADII", help="Like 8/255,0.1. [default: 8/255; 0.5 in l2]"),
+    click.option("--norm", metavar="linf|l2", help="[default: linf]"),
+    click.option("--n", type=int, help="Test images. [default: from the profile]"),
+    click.option("--no-train", is_flag=True, help="Refuse to train missing weights."),
+    setup_options,
+)
+
+worker_options = together(
+    click.option("--workers", type=int, metavar="N", help="Run jobs on N local processes."),
+    click.option("--ray-address", metavar="HOST:PORT", help="Run jobs on this Ray cluster."),
+)
+
+dry_run_option = click.option("--dry-run", is_flag=True, help="Print the plan and a time estimate; run nothing.")
+
+model_options = together(
+    click.option(
+        "--model", multiple=True, metavar="SPEC", help="FILE.py:NAME, module:NAME, timm:NAME, hf:NAME or FILE.pt2."
+    ),
+    click.option(
+        "--model-arg", "model_args", multiple=True, callback=key_values, metavar="KEY=VALUE", help="For its builder."
+    ),
+    click.option("--weights", multiple=True, metavar="FILE", help="For --model, or a file from `rvbench train`."),
+    click.option("--mean", callback=_numbers, metavar="R,G,B", help="Normalisation that the model does not do itself."),
+    click.option("--std", callback=_numbers, metavar="R,G,B"),
+)
+
+
+paper_options = together(
+    click.argument("paper", metavar="mae|acn|all"),
+    click.option("--table", multiple=True, metavar="NUMBERS", help="Only these tables, like 2,4a."),
+    click.option("--n", type=int, help="Test images. [default: from the paper and the profile]"),
+    click.option(
+        "--set",
+        "settings",
+        multiple=True,
+        callback=key_values,
+        metavar="[NAME.]KEY=VALUE",
+        help="Makes it all a variant.",
+    ),
+    format_option,
+)
+
+
+reading_options = together(
+    click.option("--dataset", metavar="NAME", help="Only this dataset."),
+    click.option("--norm", metavar="linf|l2", help="Only this norm."),
+    click.option("--eps", metavar="RADIUS", help="Only this radius."),
+    results_option,
+    format_option,
+    json_option,
+)

@@ -1,0 +1,1 @@
+"""A model from any source, its wrappers and its identity."""

@@ -1,0 +1,70 @@
+"""Putting a checkpoint's tensors into a model: all of them, or none."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from rvbench.core.errors import UserError
+from rvbench.models.checkpoints import ACCURACY_KEYS
+from rvbench.models.tracebacks import describe_error
+
+WRAPPERS = ("module", "_orig_mod")  # what DataParallel and torch.compile add to names
+
+
+def load_strictly(model: nn.Module, saved: Mapping[str, Any], path: Path) -> None:
+    state = model.state_dict(keep_vars=True)
+    # Notes such as the epoch may sit among the tensors.
+    saved = {
+        str(key): value
+        for key, value in saved.items()
+        if key in state or (isinstance(value, Tensor) and key not in ACCURACY_KEYS) or str(key).endswith("_extra_state")
+    }
+    found = _renamed(saved, state)
+    # safetensors keeps one name of a tied tensor, and old checkpoints have no batch counter, which evaluation ignores.
+    covered = {id(state[key]) for key in found if key in state}
+    missing = [key for key in state if id(state[key]) not in covered and not key.endswith("num_batches_tracked")]
+    unexpected = [key for key in found if key not in state]
+    reshaped = [
+        f"{key} is {tuple(value.shape)} in the file but {tuple(state[key].shape)} in the model"
+        for key, value in found.items()
+        if isinstance(state.get(key), Tensor)
+        and isinstance(value, Tensor)
+        and not is_lazy(state[key])
+        and value.shape != state[key].shape
+    ]
+    faults = {"Missing from the file": missing, "Not in the model": unexpected, "Other shapes": reshaped}
+    if any(faults.values()):
+        lines = "".join(f"\n  {fault}: {_some(keys)}" for fault, keys in faults.items() if keys)
+        raise UserError(f"{path} is for another architecture. Check --model and --model-arg.{lines}")
+    state.update(found)
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise UserError(f"{path} does not fit the model: {describe_error(error)}. Check --model.") from None
+
+
+def _renamed(saved: dict[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved values under the model's names, where wrappers on either side are all that differs."""
+    names, bare = {_bare(key): key for key in state}, {_bare(key): value for key, value in saved.items()}
+    if len(names) < len(state) or len(bare) < len(saved):
+        return saved
+    # A trainer such as Lightning saves the network as one attribute of a larger module.
+    inner = {key.partition(".")[2]: value for key, value in bare.items()}
+    if (
+        len({key.partition(".")[0] for key in bare}) == 1
+        and inner.keys() <= names.keys()
+        and not bare.keys() & names.keys()
+    ):
+        bare = inner
+    return {names.get(key, key): value for key, value in bare.items()}
+
+
+def _bare(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in WRAPPERS)
+
+
+def _some(keys: list[str]) -> str:
+    return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")

@@ -1,0 +1,120 @@
+"""The data of figures and tables that is not an accuracy. It is stored, so that drawing needs no model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.manifold import TSNE
+from torch import Tensor
+from torch.nn import functional
+
+from rvbench.catalogue.detectors import guarded_classifier
+from rvbench.core.seeds import seeded
+from rvbench.core.threat import Threat
+from rvbench.defenses.mae.guide import guided_grad_cam
+from rvbench.defenses.mae.model import indicator, visible_patches
+from rvbench.defenses.networks.vit import Attention, Patches
+from rvbench.evaluation.failures import PartlyFailed
+from rvbench.evaluation.runner import run_grid
+from rvbench.papers.experiment import CellSpec
+from rvbench.records.store import Record
+from rvbench.reproduction.paper_run import PaperRun
+
+PICTURES = 4
+
+
+def size(paper_run: PaperRun, job: CellSpec) -> Record:
+    """Of the model, under "", and of each of its parts."""
+    recipe = paper_run.recipe(job)
+    with seeded("size"):
+        model = recipe.defense.build(recipe.task)
+    sizes = {}
+    for name, part in [("", model), *model.named_children()]:
+        sizes[name] = {"parameters": sum(weights.numel() for weights in part.parameters())}
+        if layers := [module for module in part.modules() if isinstance(module, Attention)]:
+            sizes[name] |= {"layers": len(layers), "width": layers[0].out.in_features, "heads": layers[0].heads}
+    return sizes
+
+
+def history(paper_run: PaperRun, job: CellSpec) -> Record:
+    trained = paper_run.trained(job)
+    validated = [entry for entry in trained.description["history"] if "validation" in entry]
+    curve = {"epochs": [each["epoch"] for each in validated], "accuracy": [each["validation"] for each in validated]}
+    return curve | {"eps": trained.defense.train_eps}
+
+
+def saliency(paper_run: PaperRun, job: CellSpec) -> Record:
+    model, x, eps = _masked_ensemble_and_pairs(paper_run, job)
+    maps = {"grad_cam": guided_grad_cam(model.guide, x), "backpropagation": model.guide.guided_backpropagation(x)}
+    scaled = {name: each / each.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-12) for name, each in maps.items()}
+    return {"eps": eps, "images": _pixels(x), **{name: _pixels(0.5 + each / 2) for name, each in scaled.items()}}
+
+
+def reconstruction(paper_run: PaperRun, job: CellSpec) -> Record:
+    model, pairs, eps = _masked_ensemble_and_pairs(paper_run, job)
+    x, patches = pairs.chunk(2)[1], model.patches
+    with seeded("reconstruction"):
+        ratio = paper_run.recipe(job).defense.settings()["pretrain_mask_ratio"]
+        visible = visible_patches(len(x), patches.count, ratio, x.device)
+    tokens = model.adversarial_encoder(patches(model.normalize(x)), visible)
+    predicted = joined(patches, model.decoder(model.decoder.input_sequence(tokens, visible)), x)
+    seen = joined(patches, indicator(visible, patches.count)[..., None].expand(-1, -1, patches.pixels), x).bool()
+    # The loss covers hidden patches only, so the visible ones are shown as they came.
+    restored = torch.where(seen, x, predicted * model.normalize.std + model.normalize.mean)
+    return {"eps": eps, "images": _pixels(x), "masked": _pixels(x.where(seen, 0.5)), "restored": _pixels(restored)}
+
+
+def joined(patches: Patches, pieces: Tensor, like: Tensor) -> Tensor:
+    """The inverse of cutting `like` into patches."""
+    padded = patches.rows * patches.size, patches.columns * patches.size
+    whole = functional.fold(pieces.transpose(1, 2), padded, patches.size, stride=patches.size)
+    return whole[..., : like.shape[2], : like.shape[3]]
+
+
+def detector_space(paper_run: PaperRun, job: CellSpec) -> Record:
+    """Up to 200 clean images, and those of their examples that fool the classifier."""
+    setup, conditions = paper_run.setup(job), paper_run.conditions(job, 200)
+    guard: Any = guarded_classifier(paper_run.detection_setup(job), job.defense, job.detector)
+    grid = [paper_run.model(job)], [paper_run.attack(job)], [Threat("linf", job.eps)], conditions
+    report = run_grid(*grid, setup.store, keep_points=True, workers=setup.where)
+    if report.failures:
+        raise PartlyFailed(report.failures, [])
+    (x, y), points = conditions.images[:], report.groups[0][0].points
+    assert points is not None
+    successful = points[(guard(x).argmax(1) == y) & (guard(points).argmax(1) != y)]
+    vectors = guard.scorer.detector.representation(torch.cat([x, successful]), guard.scorer.guide)
+    return {"clean": len(x), "points": _embedded(vectors)}
+
+
+def member_space(paper_run: PaperRun, job: CellSpec) -> Record:
+    """Up to 2,000 feature vectors, member by member, before and after the projector."""
+    model: Any = paper_run.trained(job).model
+    x, y = paper_run.conditions(job, 2000 // len(model.members)).images[:]
+    features = torch.cat([member.features(x) for member in model.members])
+    latents = model.projector(functional.normalize(features, dim=1))
+    return {"labels": y.tolist(), "features": _embedded(features), "latents": _embedded(latents)}
+
+
+def _masked_ensemble_and_pairs(paper_run: PaperRun, job: CellSpec) -> tuple[Any, Tensor, float]:
+    """Clean images, followed by the examples that pre-training would make of them."""
+    trained: Any = paper_run.trained(job)
+    with seeded("pictures"):
+        pairs = trained.defense.with_adversarial(trained.model.guide, *paper_run.conditions(job, PICTURES).images[:])
+    return trained.model, pairs.detach(), trained.defense.train_eps
+
+
+def _pixels(images: Tensor) -> Record:
+    return {"shape": list(images.shape), "hex": images.clamp(0, 1).mul(255).round().byte().numpy().tobytes().hex()}
+
+
+def _embedded(vectors: Tensor) -> list[list[float]]:
+    if len(vectors) < 4:
+        return np.zeros((len(vectors), 2)).tolist()
+    tsne = TSNE(perplexity=min(30, (len(vectors) - 1) / 3), init="random", random_state=0)
+    return tsne.fit_transform(vectors.detach().numpy()).astype(float).round(2).tolist()
+
+
+OBSERVATIONS: dict[str, Callable[[PaperRun, CellSpec], Record]] = {
+    observe.__name__: observe for observe in (size, history, saliency, reconstruction, detector_space, member_space)
+}
