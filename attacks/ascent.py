@@ -13,7 +13,7 @@ from rvbench.core.threat import Ball, per_image
 
 
 class LossAndMargin(NamedTuple):
-    """Per point: the `loss` to raise, and a `margin` that is above 0 exactly where the attack has succeeded."""
+    """Each point has a `loss` to raise, and a `margin` that is above 0 exactly where the attack has succeeded."""
 
     loss: Tensor
     margin: Tensor
@@ -24,7 +24,7 @@ Objective = Callable[[Tensor, Tensor], LossAndMargin]
 
 
 class Search(NamedTuple):
-    """Per row: the best point, its margin, and the loss at the start and at its highest."""
+    """Each row's best point and its margin, and its loss at the start and at its highest."""
 
     point: Tensor
     margin: Tensor
@@ -43,7 +43,7 @@ def expected_loss(target: Target, y: Tensor, loss: Loss = cross_entropy, draws: 
 
 
 def input_gradient(objective: Objective, points: Tensor, rows: Tensor | None = None) -> tuple[Tensor, LossAndMargin]:
-    """Zero where the model gives no gradient or a NaN, so that a point never turns into NaN."""
+    """The gradient is zero where the model gives none or a NaN, so that a point never turns into NaN."""
     points = points.detach().requires_grad_()
     with torch.enable_grad():
         loss, margins = objective(points, torch.arange(len(points), device=points.device) if rows is None else rows)
@@ -104,13 +104,13 @@ def search(
         best[rows[improved]] = points if len(improved) == len(rows) else points[improved]
         best_margin[rows[improved]] = margins[improved]
 
-        standing = (~(margins > stop_above)).nonzero().flatten()
-        if step == len(step_sizes) or not len(standing):
+        active = (~(margins > stop_above)).nonzero().flatten()
+        if step == len(step_sizes) or not len(active):
             break
-        if len(standing) < len(rows):
-            rows, ball, points, gradient = rows[standing], ball[standing], points[standing], gradient[standing]
-            previous = previous[standing] if momentum else points
-            velocity = velocity[standing] if smoothing else points
+        if len(active) < len(rows):
+            rows, ball, points, gradient = rows[active], ball[active], points[active], gradient[active]
+            previous = previous[active] if momentum else points
+            velocity = velocity[active] if smoothing else points
         if smoothing:
             scale = per_image(gradient.abs().mean((1, 2, 3))).clamp_min(1e-37)
             gradient = velocity = smoothing * velocity + gradient / scale

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from rvbench.core.errors import UserError
 from rvbench.core.method import Method
 from rvbench.core.registry import Registry
 from rvbench.core.target import Target
@@ -19,12 +20,22 @@ class Attack(Method):
     shard_size: ClassVar[int] = 256  # images whose outcomes are seeded and stored together
     pooled: ClassVar[bool] = False  # true: is handed a whole shard, and splits it with `target.batches` itself
     knows_detector: ClassVar[bool] = False  # true: searches for points that a detector accepts
+    norms: ClassVar[tuple[str, ...]] = ("linf", "l2")  # those that it works in; the runner refuses any other
+
+    @classmethod
+    def require_norm(cls, name: str, norm: str) -> None:
+        """Refuse a norm that this attack does not support. `name` is what the user called the attack."""
+        if norm not in cls.norms:
+            raise UserError(
+                f"{name} works in {' and '.join(cls.norms)}, but the threat is {norm}. "
+                f"Use --norm {cls.norms[0]} or another attack."
+            )
 
     def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
         raise NotImplementedError
 
     def expected_passes(self, target: Target) -> int:
-        """Forward passes for an image that resists, roughly; for progress bars and time estimates."""
+        """Roughly how many forward passes an image that resists takes. Progress bars and time estimates use it."""
         return 100
 
 

@@ -48,7 +48,7 @@ def bfloat16_copy(target: Target, x: Tensor) -> Target | None:
 
 
 def attempt(work: Callable[[], Result]) -> Result | None:
-    """None where an optional way of running a model does not work."""
+    """Try an optional way of running a model, and return None if it does not work."""
     try:
         return work()
     except Exception as error:  # a user's model may refuse to be copied, rely on a layout, or lack a derivative

@@ -51,12 +51,12 @@ class OrthogonalPGD(Attack):
         if not isinstance(target.model, Guarded):
             stop_above = torch.inf if target.randomized else self.confidence
             return search(expected_loss(target, y, margin, self.draws), ball, x, steps, stop_above=stop_above).point
-        return search(partial(self._reading, target, y), ball, x, steps, stop_above=torch.inf).point
+        return search(partial(self._objective, target, y), ball, x, steps, stop_above=torch.inf).point
 
     def expected_passes(self, target: Target) -> int:
         return self.steps * (self.draws if target.randomized else 2 if isinstance(target.model, Guarded) else 1)
 
-    def _reading(self, target: Target, y: Tensor, points: Tensor, rows: Tensor) -> LossAndMargin:
+    def _objective(self, target: Target, y: Tensor, points: Tensor, rows: Tensor) -> LossAndMargin:
         """A loss whose gradient is the step to take, and a rank that favours the quietest misclassified point."""
         draws = [target.guarded(points, surrogate=True) for _ in range(self.draws if target.randomized else 1)]
         fooling = torch.stack([margin(logits, y[rows]) for logits, _ in draws]).mean(0)

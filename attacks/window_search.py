@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.base import Attack, attacks
-from rvbench.attacks.cascade.board import Board
+from rvbench.attacks.cascade.state import SearchState
 from rvbench.attacks.cascade.views import Outputs, View, plain_view
 from rvbench.attacks.cascade.windows import shrinking_areas, stripes, window_search
 from rvbench.core.seeds import draw_seed, seeded
@@ -25,12 +25,12 @@ class WindowSearch(Attack):
         self.require_positive("queries", "draws")
 
     def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
-        board = Board(target, x, y, threat, self._on_fixed_draws(target) if target.randomized else None)
+        state = SearchState(target, x, y, threat, self._on_fixed_draws(target) if target.randomized else None)
         if target.randomized:
-            board.enough = torch.inf  # fooling these draws says little about fresh ones
-        images = board.standing()
-        window_search(board, images, stripes(board, images), shrinking_areas(self.queries, 0.3, 0.005))
-        return board.point
+            state.stop_above = torch.inf  # fooling these draws says little about fresh ones
+        images = state.active()
+        window_search(state, images, stripes(state, images), shrinking_areas(self.queries, 0.3, 0.005))
+        return state.points
 
     def _on_fixed_draws(self, target: Target) -> View:
         seed, plain = draw_seed(), plain_view(target)

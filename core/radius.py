@@ -3,8 +3,7 @@
 import math
 
 from rvbench.core.errors import UserError, unknown_name
-
-NORMS = ("linf", "l2")
+from rvbench.core.norms import NORMS
 
 
 def parse_norm(norm: str) -> str:
@@ -26,10 +25,7 @@ def parse_eps(value: str | float, norm: str) -> float:
         raise UserError(f"Cannot read the radius {value!r}. Write it like 8/255 or 0.031.") from None
     if not 0 <= eps < math.inf:
         raise UserError(f"The radius must be finite and not negative, but is {value}.")
-    if parse_norm(norm) == "linf" and eps >= 1:
-        raise UserError(
-            f"An Linf radius of {eps:g} lets every pixel in [0, 1] take any value: did you mean {eps:g}/255?"
-        )
+    NORMS[parse_norm(norm)].check_eps(eps)
     return eps
 
 

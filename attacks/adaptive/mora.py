@@ -6,9 +6,9 @@ from typing import ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from rvbench.attacks.adaptive.standings import Standings
 from rvbench.attacks.ascent import LossAndMargin, Objective, cosine_steps, search
 from rvbench.attacks.base import Attack, attacks
+from rvbench.attacks.best_points import BestPoints
 from rvbench.attacks.losses import cross_entropy, logit_of, margin, rivals, targeted_margin, without_class
 from rvbench.core.errors import UserError
 from rvbench.core.method import Profiles
@@ -38,12 +38,12 @@ class MORA(Attack):
         self.require_positive("steps", "draws")
 
     def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
-        ensemble_view, standings = EnsembleView.of(target, x, self.draws), Standings(target, x)
+        ensemble_view, best = EnsembleView.of(target, x, self.draws), BestPoints(target, x)
         with torch.no_grad():
             wanted = rivals(ensemble_view.outputs(x).smooth.mean(0), y, self.targets)
         runs = [*((beta, None) for beta in BETAS), *((0.5, classes) for classes in wanted.T)]
         for beta, classes in runs:
-            if not len(rows := standings.standing()):
+            if not len(rows := best.active()):
                 break
             found = search(
                 ensemble_view.objective(y[rows], beta, None if classes is None else classes[rows]),
@@ -51,10 +51,10 @@ class MORA(Attack):
                 threat.random_point(x[rows]),
                 cosine_steps(self.steps, 2.0),
                 momentum=0.25,
-                stop_above=standings.stop_above,
+                stop_above=best.stop_above,
             )
-            standings.offer(rows, found.point, found.margin)
-        return standings.points
+            best.offer(rows, found.point, found.margin)
+        return best.points
 
     def expected_passes(self, target: Target) -> int:
         runs = len(BETAS) + min(self.targets, (target.num_classes or 10) - 1)

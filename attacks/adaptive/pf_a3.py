@@ -6,12 +6,13 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from rvbench.attacks.adaptive.standings import SAFE_MARGIN, Standings
 from rvbench.attacks.ascent import LossAndMargin, cosine_steps, search
 from rvbench.attacks.base import Attack, attacks
+from rvbench.attacks.best_points import SAFE_MARGIN, BestPoints
 from rvbench.attacks.losses import logit_of, margin, rivals, without_class
 from rvbench.core.errors import UserError
 from rvbench.core.method import Profiles
+from rvbench.core.norms import NORMS
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
@@ -69,7 +70,7 @@ class PFA3(Attack):
 
 
 def round_plan(number: int, *, bias_mode: bool, classes: int, surviving: float) -> Round:
-    """`surviving` is the share of all images that still stand."""
+    """`surviving` is the share of all images that are not yet broken."""
     plan = (BIAS_ROUNDS if bias_mode else NORMAL_ROUNDS)[number]
     if classes > 100:
         restarts = 32 if number == 12 and not bias_mode else plan.restarts + 1
@@ -81,20 +82,20 @@ def step_sizes(start_steps: int, steps: int) -> list[float]:
     return [1.0] * start_steps + cosine_steps(steps + 1, 1.0, 0.1 if steps <= 10 else 0.001)[:steps]
 
 
-def most_promising(standings: Standings, share: float, floor: int) -> Tensor:
+def most_promising(best: BestPoints, share: float, floor: int) -> Tensor:
     """The survivors nearest to the boundary, which on a randomised model may lie on either side of it."""
-    rows = standings.standing()
-    nearest_first = standings.margins[rows].abs().argsort(stable=True)
+    rows = best.active()
+    nearest_first = best.margins[rows].abs().argsort(stable=True)
     return rows[nearest_first[: max(floor, int(share * len(rows)))]]
 
 
 class RestartSchedule:
-    """One attack on one pool of images, with the statistics that steer it."""
+    """The restarts on one shard of images, and the statistics that decide their directions and lengths."""
 
     def __init__(self, attack: PFA3, target: Target, x: Tensor, y: Tensor, threat: Threat) -> None:
         self.target, self.x, self.y, self.threat, self.draws = target, x, y, threat, attack.draws
         self.floor, self.most_restarts = max(1, math.ceil(attack.floor * len(x))), attack.restarts
-        self.standings = Standings(target, x)
+        self.best = BestPoints(target, x)
         self.rivals, self.classes = self._rank_classes()
         self.evidence = x.new_zeros(0, 2)  # for each success of round 1: its weights on the label and the new class
         self.fooled_by_start = torch.zeros_like(y, dtype=torch.bool)
@@ -103,19 +104,19 @@ class RestartSchedule:
     def run(self) -> Tensor:
         restarts, contenders = 0, len(self.x)
         for number in range(len(NORMAL_ROUNDS)):
-            resisting = int((~self.standings.fooled).sum())
+            resisting = int((~self.best.fooled).sum())
             contenders = resisting if number == 1 else contenders
             bias_mode = number >= 3 and int(self.fooled_by_start.sum()) >= max(1, 0.05 * contenders)
-            surviving = len(self.standings.standing()) / len(self.x)
+            surviving = len(self.best.active()) / len(self.x)
             plan = round_plan(number, bias_mode=bias_mode, classes=self.classes, surviving=surviving)
             for _ in range(min(plan.restarts, self.most_restarts)):
-                rows = most_promising(self.standings, plan.share, self.floor)
+                rows = most_promising(self.best, plan.share, self.floor)
                 steps = plan.steps if self.gradients < _BUDGET * len(self.x) else 15
                 for part in self.target.batches(len(rows), self.draws):
                     weights = self.direction(rows[part], number, restarts, bias_mode)
                     self._restart(rows[part], weights, plan.start_steps, steps, learn=number == 1)
                 restarts += number > 0
-        return self.standings.points
+        return self.best.points
 
     def direction(self, rows: Tensor, number: int, restarts: int, bias_mode: bool) -> Tensor:
         """The weights w of the logits, whose weighted sum the start steps raise."""
@@ -136,20 +137,20 @@ class RestartSchedule:
 
     @torch.no_grad()
     def _rank_classes(self) -> tuple[Tensor, int]:
-        """Each image's rivals, as ranked at a random corner of its ball."""
+        """Rank each image's wrong classes, at a random corner if its ball is a box, and count the classes."""
         ranked = []
         for part in self.target.batches(len(self.x), self.draws):
             rows, points = torch.arange(part.start, part.stop, device=self.x.device), self.x[part]
-            if self.threat.norm == "linf":
-                points = (points + self.threat.eps * torch.randn_like(points).sign()).clamp_(0, 1)
+            if (norm := NORMS[self.threat.norm]).is_box:
+                points = norm.corner(points, torch.randn_like(points), self.threat.eps)
             logits = self.target.draws(points, self.draws)
-            self.standings.offer(rows, points, margin(logits, self.y[rows]).mean(0))
+            self.best.offer(rows, points, margin(logits, self.y[rows]).mean(0))
             classes = logits.shape[-1]
             ranked.append(rivals(logits.mean(0), self.y[rows], 9 if classes <= 10 else 14 if classes <= 100 else 20))
         return torch.cat(ranked), classes
 
     def _restart(self, rows: Tensor, weights: Tensor, start_steps: int, steps: int, *, learn: bool) -> None:
-        y, resisted, step = self.y[rows], ~self.standings.fooled[rows], 0
+        y, resisted, step = self.y[rows], ~self.best.fooled[rows], 0
 
         def objective(points: Tensor, live: Tensor) -> LossAndMargin:
             nonlocal step
@@ -163,8 +164,8 @@ class RestartSchedule:
 
         ball, eps = self.threat.around(self.x[rows], exact=True), self.threat.eps
         start = ball.project(ball.x + torch.empty_like(ball.x).uniform_(-eps, eps))
-        found = search(objective, ball, start, step_sizes(start_steps, steps), stop_above=self.standings.stop_above)
-        self.standings.offer(rows, found.point, found.margin)
+        found = search(objective, ball, start, step_sizes(start_steps, steps), stop_above=self.best.stop_above)
+        self.best.offer(rows, found.point, found.margin)
         if learn and (won := resisted & (found.margin > SAFE_MARGIN)).any():
             with torch.no_grad():
                 reached = without_class(self.target.draws(found.point[won], self.draws).mean(0), y[won]).argmax(1)

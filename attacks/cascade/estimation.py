@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from rvbench.attacks.ascent import LossAndMargin, search
-from rvbench.attacks.cascade.board import Board
+from rvbench.attacks.cascade.state import SearchState
 from rvbench.attacks.losses import rivals
+from rvbench.core.norms import NORMS
 
 _MOST_PROBES = 3072  # larger images are probed in tiles
 
@@ -24,13 +25,13 @@ def _grid(shape: torch.Size) -> tuple[int, int, int]:
 
 
 @torch.no_grad()
-def estimated_step(board: Board, image: int) -> None:
+def estimated_step(state: SearchState, image: int) -> None:
     """Fit a linear model around the image's best point, and try the way to that model's optimum for each target."""
-    x, point, y, threat = board.x[image, None], board.point[image, None], board.y[image, None], board.threat
-    logits = board.real.forward(point, 1).logits[0]
+    x, point, y, threat = state.x[image, None], state.points[image, None], state.y[image, None], state.threat
+    logits = state.real.forward(point, 1).logits[0]
     wanted = rivals(logits, y, 9)[0]
     leads = logits[0, wanted] - logits[0, y]
-    slopes = _slopes(board, x, point, logits, y, wanted)
+    slopes = _slopes(state, x, point, logits, y, wanted)
 
     def linear(points: Tensor, rows: Tensor) -> LossAndMargin:
         predicted = leads[rows] + ((points - point) * slopes[rows]).sum((1, 2, 3))
@@ -41,24 +42,20 @@ def estimated_step(board: Board, image: int) -> None:
     ends = optima.point[optima.margin.topk(min(4, len(wanted))).indices]
     candidates = torch.cat([point.lerp(ends, share) for share in (1.0, 0.5, 0.25)])
     images = torch.full((len(candidates),), image, device=x.device)
-    for part in board.target.batches(len(candidates)):
-        board.offer(images[part], candidates[part], board.measure(images[part], candidates[part]))
+    for part in state.target.batches(len(candidates)):
+        state.offer(images[part], candidates[part], state.measure(images[part], candidates[part]))
 
 
-def _slopes(board: Board, x: Tensor, point: Tensor, logits: Tensor, y: Tensor, wanted: Tensor) -> Tensor:
-    """Finite differences of each target's lead, over a step wide enough to cross a rounding stair."""
-    threat, grid = board.threat, _grid(x.shape[1:])
-    if threat.norm == "linf":
-        ball = threat.around(x)
-        moves = torch.where(ball.high - point > point - ball.low, ball.high, ball.low) - point
-    else:
-        moves = torch.where(point < 0.5, 1.0, -1.0) * min(0.5, max(2 * threat.eps / math.sqrt(x.numel()), 4 / 255))
+def _slopes(state: SearchState, x: Tensor, point: Tensor, logits: Tensor, y: Tensor, wanted: Tensor) -> Tensor:
+    """Estimate the gradient of each target's lead by finite differences, moving one tile of pixels at a time."""
+    threat, grid = state.threat, _grid(x.shape[1:])
+    moves = NORMS[threat.norm].probe_moves(x, point, threat.eps)
     numbers = torch.arange(math.prod(grid), device=x.device)
     tile_of = functional.interpolate(numbers.view(1, *grid).float(), size=x.shape[2:]).long()
     changes = []
-    for part in board.target.batches(len(numbers)):
+    for part in state.target.batches(len(numbers)):
         probes = torch.where(tile_of == numbers[part].view(-1, 1, 1, 1), point + moves, point)
-        change = board.real.forward(probes, 1).logits[0] - logits
+        change = state.real.forward(probes, 1).logits[0] - logits
         changes.append(change[:, wanted] - change[:, y])
     # Each tile's change is shared among its pixels as the least-squares solution would.
     squares = torch.zeros_like(numbers, dtype=x.dtype).index_add_(0, tile_of.flatten(), moves.flatten().square())

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.ascent import ascend, cosine_steps
+from rvbench.attacks.best_points import BestPoints
 from rvbench.attacks.cascade.views import (
     ANY_CLASS,
     Outputs,
@@ -15,30 +16,31 @@ from rvbench.attacks.cascade.views import (
     success_margin,
 )
 from rvbench.attacks.losses import margin, rivals
+from rvbench.core.norms import NORMS
 from rvbench.core.seeds import draw_seed, seeded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
-# Ratings are a margin's mean over its deviation between draws: at 3, about one draw in 700 goes the other way.
+# A rating is a margin's mean divided by its deviation between draws. At 3, about one draw in 700 goes the other way.
 _SETTLED = 3.0
-_HOPELESS = -5.0
+_OUT_OF_REACH = -5.0
 
 
-class Tally:
-    """Each image's best point, the class that it aims at, and its rating."""
+class RandomizedState(BestPoints):
+    """The best points on a randomised model, and the class that each aims at. Its `margins` are ratings."""
 
     def __init__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> None:
+        super().__init__(target, x)
         self.target, self.x, self.y, self.threat, self.real = target, x, y, threat, plain_view(target)
         with torch.no_grad():
             self.mean_logits = torch.cat([self.real.forward(x[p], 4).logits.mean(0) for p in target.batches(len(x), 4)])
         self.unit = max(margin(self.mean_logits, y).abs().median().item(), 1e-30)
-        self.point, self.wanted = x.clone(), torch.full_like(y, ANY_CLASS)
-        self.rating = x.new_full((len(x),), -torch.inf)
+        self.wanted = torch.full_like(y, ANY_CLASS)
 
     def rated(self, low: float, high: float) -> Tensor:
-        return ((self.rating >= low) & (self.rating < high)).nonzero().flatten()
+        return ((self.margins >= low) & (self.margins < high)).nonzero().flatten()
 
-    def climb(
+    def ascend(
         self, view: View, images: Tensor, wanted: Tensor, start: Tensor, sizes: list[float], draws: int
     ) -> Tensor:
         points = start.clone()
@@ -49,14 +51,14 @@ class Tally:
         return points
 
     @torch.no_grad()
-    def offer(self, images: Tensor, wanted: Tensor, points: Tensor, draws: int) -> None:
-        """Keep the better of old and new. Both face the same draws, so that luck cancels."""
+    def offer_on_same_draws(self, images: Tensor, wanted: Tensor, points: Tensor, draws: int) -> None:
+        """Keep the better of the old and the new point. Both face the same draws, so that luck cancels."""
         for part in self.target.batches(len(images), draws):
             rows, seed = images[part], draw_seed()
-            new, old = (self._rating(rows, each, draws, seed) for each in (points[part], self.point[rows]))
+            new, old = (self._rating(rows, each, draws, seed) for each in (points[part], self.points[rows]))
             better = new >= old
-            self.point[rows[better]], self.wanted[rows[better]] = points[part][better], wanted[part][better]
-            self.rating[rows] = torch.maximum(new, old)
+            self.points[rows[better]], self.wanted[rows[better]] = points[part][better], wanted[part][better]
+            self.margins[rows] = torch.maximum(new, old)
 
     def _rating(self, images: Tensor, points: Tensor, draws: int, seed: int) -> Tensor:
         with seeded(seed):
@@ -65,39 +67,39 @@ class Tally:
 
 
 def attack_randomized(target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
-    tally, trial = Tally(target, x, y, threat), slice(max(1, min(24, target.batch_size // 2)))
+    state, trial = RandomizedState(target, x, y, threat), slice(max(1, min(24, target.batch_size // 2)))
     candidates = candidate_views(target, x[trial], y[trial])
-    views = rank_views(candidates, tally.real, x[trial], y[trial], threat, tally.unit)
+    views = rank_views(candidates, state.real, x[trial], y[trial], threat, state.unit)
     view = views[0] if views else _estimated_view(target, threat)
     if view.description:
         target.note("escalated", f"Searched on {view.description}.")
 
     def improve(images: Tensor, wanted: Tensor, start: Tensor, sizes: list[float], draws: int, ratings: int) -> None:
-        tally.offer(images, wanted, tally.climb(view, images, wanted, start, sizes, draws), ratings)
+        state.offer_on_same_draws(images, wanted, state.ascend(view, images, wanted, start, sizes, draws), ratings)
 
-    images = tally.rated(-torch.inf, _SETTLED)
-    improve(images, tally.wanted[images], x, cosine_steps(12, 1.0, 0.1), 2, 8)
-    images = tally.rated(-torch.inf, _SETTLED)
-    for wanted in _promising_targets(tally, view, images).T:
+    images = state.rated(-torch.inf, _SETTLED)
+    improve(images, state.wanted[images], x, cosine_steps(12, 1.0, 0.1), 2, 8)
+    images = state.rated(-torch.inf, _SETTLED)
+    for wanted in _promising_targets(state, view, images).T:
         improve(images, wanted, threat.random_point(x[images]), cosine_steps(6, 1.0, 0.1), 2, 8)
-    images = tally.rated(_HOPELESS, _SETTLED)
-    improve(images, tally.wanted[images], tally.point[images], cosine_steps(14, 1.0, 0.05), 6, 16)
-    images = tally.rated(-_SETTLED, _SETTLED)
-    improve(images, torch.full_like(images, ANY_CLASS), tally.point[images], cosine_steps(14, 0.5, 0.03), 16, 24)
-    return tally.point
+    images = state.rated(_OUT_OF_REACH, _SETTLED)
+    improve(images, state.wanted[images], state.points[images], cosine_steps(14, 1.0, 0.05), 6, 16)
+    images = state.rated(-_SETTLED, _SETTLED)
+    improve(images, torch.full_like(images, ANY_CLASS), state.points[images], cosine_steps(14, 0.5, 0.03), 16, 24)
+    return state.points
 
 
-def _promising_targets(tally: Tally, view: View, images: Tensor) -> Tensor:
+def _promising_targets(state: RandomizedState, view: View, images: Tensor) -> Tensor:
     """For each image, the two classes whose lead gets highest in one step."""
-    y = tally.y[images]
-    targets = rivals(tally.mean_logits[images], y, 9)
+    y = state.y[images]
+    targets = rivals(state.mean_logits[images], y, 9)
     if targets.shape[1] <= 2:
         return targets
     reached = torch.zeros_like(targets, dtype=torch.float32)
     for column, wanted in enumerate(targets.T):
-        points = tally.climb(view, images, wanted, tally.x[images], [1.0], 2)
+        points = state.ascend(view, images, wanted, state.x[images], [1.0], 2)
         with torch.no_grad():
-            for part in tally.target.batches(len(images), 4):
+            for part in state.target.batches(len(images), 4):
                 reached[part, column] = (
                     lead(view.forward(points[part], 4).scores, y[part], wanted[part]).mean(0).float()
                 )
@@ -105,7 +107,7 @@ def _promising_targets(tally: Tally, view: View, images: Tensor) -> Tensor:
 
 
 def _estimated_view(target: Target, threat: Threat) -> View:
-    """Slopes along random directions (SPSA), each measured on one draw at both ends."""
+    """Estimate gradients from slopes along random directions (SPSA). Both ends of a slope face the same draw."""
     real = plain_view(target)
 
     def forward(points: Tensor, draws: int) -> Outputs:
@@ -114,7 +116,7 @@ def _estimated_view(target: Target, threat: Threat) -> View:
         if not points.requires_grad:
             return outputs
         moved, slopes = points - points.detach(), torch.zeros_like(outputs.logits[0])
-        size = threat.eps / (2 if threat.norm == "linf" else points[0].numel() ** 0.5)
+        size = NORMS[threat.norm].spsa_step(threat.eps, points[0].numel())
         for _ in range(4 * draws):
             direction, seed, ends = torch.randn_like(points).sign(), draw_seed(), []
             for side in (size, -size):

@@ -22,7 +22,7 @@ INNER_LOGITS = "the logits inside the model"
 
 
 class Outputs(NamedTuple):
-    """`scores` (D, B, K) to climb, from D draws or members; the `logits` that decide; and a detector's alarm."""
+    """The search raises `scores` (D, B, K), from D draws or members. The `logits` and a detector's `alarm` decide."""
 
     scores: Tensor
     logits: Tensor
@@ -31,6 +31,8 @@ class Outputs(NamedTuple):
 
 @dataclass(frozen=True)
 class View:
+    """One way to run a model for its gradients, such as through its surrogate or with rounding bypassed."""
+
     forward: Callable[[Tensor, int], Outputs]
     description: str = ""  # empty for the model as it is
     votes: bool = False  # its scores are those of members
@@ -45,13 +47,13 @@ class View:
             if outputs.alarm is not None:
                 # A soft minimum works on whichever condition is further from being met.
                 leads = -unit / 4 * torch.logaddexp(-4 * leads / unit, 4 * outputs.alarm)
-            loss = leads[0] if len(leads) == 1 else _mean_pulled_by_the_undecided(leads, self.votes)
+            loss = leads[0] if len(leads) == 1 else _reweighted_mean(leads, self.votes)
             return LossAndMargin(loss, success_margin(outputs, y[rows], unit).detach().mean(0))
 
         return objective
 
 
-def _mean_pulled_by_the_undecided(leads: Tensor, votes: bool) -> Tensor:
+def _reweighted_mean(leads: Tensor, votes: bool) -> Tensor:
     """The mean lead, with a gradient that spends little on a draw or member that is already well fooled."""
     fixed = leads.detach()
     spread = fixed.std(0).clamp_min(1e-30)
@@ -68,7 +70,7 @@ def lead(scores: Tensor, y: Tensor, wanted: Tensor) -> Tensor:
 
 
 def success_margin(outputs: Outputs, y: Tensor, unit: float) -> Tensor:
-    """Above 0 where the input is misclassified and accepted."""
+    """A margin that is above 0 where the input is misclassified and accepted."""
     margins = margin(outputs.logits, y)
     return margins if outputs.alarm is None else torch.minimum(margins, -unit * outputs.alarm)
 

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rvbench.attacks.cascade.board import Board
-from rvbench.core.threat import Ball, per_image
+from rvbench.attacks.cascade.state import SearchState
+from rvbench.core.norms import NORMS
+from rvbench.core.threat import per_image
 
 
 def shrinking_areas(queries: int, first: float, last: float) -> list[float]:
@@ -19,35 +20,35 @@ def shrinking_areas(queries: int, first: float, last: float) -> list[float]:
     return [first * (last / first) ** (query / max(1, queries - 1)) for query in range(queries)]
 
 
-def stripes(board: Board, images: Tensor) -> Tensor:
-    x, threat = board.x[images], board.threat
+def stripes(state: SearchState, images: Tensor) -> Tensor:
+    x, threat = state.x[images], state.threat
     columns = torch.randn_like(x[:, :, :1]).sign().expand_as(x)
-    return (x + threat.eps * threat.direction(columns)).clamp_(0, 1)
+    return NORMS[threat.norm].corner(x, columns, threat.eps)
 
 
 @torch.no_grad()
-def window_search(board: Board, images: Tensor, start: Tensor, areas: Sequence[float]) -> tuple[Tensor, Tensor]:
-    """Climb from `start`, and offer the results to the board. Returns the last points and their margins."""
+def window_search(state: SearchState, images: Tensor, start: Tensor, areas: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """Search from `start` and keep any improvement in `state`. Returns the last points and their margins."""
     points, margins = start.clone(), start.new_empty(len(start))
-    for part in board.target.batches(len(images)):
-        points[part], margins[part] = _climb(board, images[part], points[part], areas)
-    board.offer(images, points, margins)
+    for part in state.target.batches(len(images)):
+        points[part], margins[part] = _search_batch(state, images[part], points[part], areas)
+    state.offer(images, points, margins)
     return points, margins
 
 
-def _climb(board: Board, images: Tensor, start: Tensor, areas: Sequence[float]) -> tuple[Tensor, Tensor]:
-    final, final_margins = start.clone(), board.measure(images, start)
-    rows, ball = torch.arange(len(images), device=images.device), board.threat.around(board.x[images])
+def _search_batch(state: SearchState, images: Tensor, start: Tensor, areas: Sequence[float]) -> tuple[Tensor, Tensor]:
+    final, final_margins = start.clone(), state.measure(images, start)
+    rows, x = torch.arange(len(images), device=images.device), state.x[images]
     points, margins = start.clone(), final_margins.clone()
-    propose = _flip_window if board.threat.norm == "linf" else _add_to_window
+    propose = NORMS[state.threat.norm].window_proposal
     for query, area in enumerate(areas):
-        proposal = propose(ball, points, _window(points, area), area)
-        proposed = board.measure(images[rows], proposal)
+        proposal = propose(x, points, _window(points, area), state.threat.eps)
+        proposed = state.measure(images[rows], proposal)
         # Ties are accepted, so that the search can cross the plateaus of a rounded or saturated model.
         points, margins = torch.where(per_image(proposed >= margins), proposal, points), torch.fmax(proposed, margins)
-        if query % 8 == 7 and not (standing := ~(margins > board.enough)).all():
+        if query % 8 == 7 and not (active := ~(margins > state.stop_above)).all():
             final[rows], final_margins[rows] = points, margins
-            rows, ball, points, margins = rows[standing], ball[standing], points[standing], margins[standing]
+            rows, x, points, margins = rows[active], x[active], points[active], margins[active]
             if not len(rows):
                 break
     final[rows], final_margins[rows] = points, margins
@@ -60,24 +61,3 @@ def _window(points: Tensor, area: float) -> tuple[slice, ...]:
     # It may overhang, so that pixels at the edge are reached as often as those in the middle.
     top, left = (random.randint(-(side // 2), max(0, size - (side + 1) // 2)) for size in (height, width))
     return slice(None), slice(None), slice(max(0, top), top + side), slice(max(0, left), left + side)
-
-
-def _flip_window(ball: Ball, points: Tensor, window: tuple[slice, ...], area: float) -> Tensor:
-    low, high = ball.low[window], ball.high[window]
-    share_high = (
-        (points[window] - low).mean((2, 3), keepdim=True) / (high - low).mean((2, 3), keepdim=True)
-    ).nan_to_num()
-    raised = torch.rand_like(share_high) >= share_high
-    if points.shape[1] > 1:  # one channel is sure to move; the others are drawn freely
-        free = torch.arange(points.shape[1], device=points.device).view(-1, 1, 1) != random.randrange(points.shape[1])
-        raised = torch.where(free, torch.rand_like(share_high) < 0.5, raised)
-    proposal = points.clone()
-    proposal[window] = torch.where(raised, high, low)
-    return proposal
-
-
-def _add_to_window(ball: Ball, points: Tensor, window: tuple[slice, ...], area: float) -> Tensor:
-    delta, threat = points - ball.x, ball.threat
-    pixel_size = threat.eps / math.sqrt(delta[0].numel())
-    delta[window] += 2 * pixel_size * torch.randn_like(delta[:, :, :1, :1])
-    return (ball.x + threat.eps * threat.direction(delta)).clamp_(0, 1)

@@ -17,7 +17,7 @@ _FORWARD_PASSES = {"apgd-ce": 103, "apgd-dlr": 103, "apgd-t": 920, "fab-t": 1829
 
 
 class StagedAttack(Attack):
-    """Each stage attacks what the ones before have left standing."""
+    """Each stage attacks the images that the stages before it did not break."""
 
     citation = "Croce and Hein, ICML 2020"
     pooled = True
@@ -27,11 +27,11 @@ class StagedAttack(Attack):
         return self.stages
 
     def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
-        fast, points, standing = fast_copy(target, x), x.clone(), torch.arange(len(x), device=x.device)
+        fast, points, active = fast_copy(target, x), x.clone(), torch.arange(len(x), device=x.device)
         for index, stage in enumerate(self.stages_for(target)):
-            fooled = torch.zeros_like(standing, dtype=torch.bool)
-            for part in target.batches(len(standing), EOT_DRAWS):
-                rows = standing[part]
+            fooled = torch.zeros_like(active, dtype=torch.bool)
+            for part in target.batches(len(active), EOT_DRAWS):
+                rows = active[part]
                 found = run_stage(stage, fast, x[rows], y[rows], threat)
                 if stage == "fab-t" and not target.randomized:
                     found = _past_the_boundary(target, found, x[rows], y[rows], threat)
@@ -41,7 +41,7 @@ class StagedAttack(Attack):
                 with torch.no_grad():
                     draws = (target.draws(points[rows], EOT_DRAWS) for _ in range(3 if target.randomized else 1))
                     fooled[part] = torch.cat([logits.argmax(-1) != y[rows] for logits in draws]).all(0)
-            standing = standing[~fooled]
+            active = active[~fooled]
         return points
 
     def expected_passes(self, target: Target) -> int:

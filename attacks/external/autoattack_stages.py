@@ -12,9 +12,11 @@ import torch
 from pyautoattack import AutoAttack
 from torch import Tensor
 
+from rvbench.attacks.external.adapters import threat_arguments, with_safe_gradient
 from rvbench.attacks.external.sorting import NumpySorting
 from rvbench.attacks.losses import cross_entropy, dlr, margin, rivals, targeted_margin
 from rvbench.attacks.window_search import WindowSearch
+from rvbench.core.norms import NORMS
 from rvbench.core.seeds import draw_seed
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
@@ -24,23 +26,8 @@ StageName = Literal["apgd-ce", "apgd-dlr", "apgd-t", "fab-t", "square"]
 EOT_DRAWS = 20  # as in the library's `rand` version
 
 
-def for_library(logits_of: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """The library crashes on a missing gradient and is derailed by a NaN one; both become zero."""
-
-    def predict(x: Tensor) -> Tensor:
-        if not (x.requires_grad and torch.is_grad_enabled()):
-            return logits_of(x).float()
-        entering = x.view_as(x)
-        entering.register_hook(lambda gradient: gradient.nan_to_num(0.0).contiguous())
-        logits = logits_of(entering).float()
-        return logits if logits.requires_grad else logits + 0 * entering.sum()
-
-    return predict
-
-
 def _library(logits_of: Callable[[Tensor], Tensor], threat: Threat, device: torch.device) -> AutoAttack:
-    norm = {"linf": "Linf", "l2": "L2"}[threat.norm]
-    return AutoAttack(for_library(logits_of), norm=norm, eps=threat.eps, device=device, seed=draw_seed())
+    return AutoAttack(with_safe_gradient(logits_of), device=device, seed=draw_seed(), **threat_arguments(threat))
 
 
 def run_stage(stage: StageName, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
@@ -70,15 +57,15 @@ def run_stage(stage: StageName, target: Target, x: Tensor, y: Tensor, threat: Th
         library.apgd.dlr_loss = margin
     attack = {"apgd-t": library.apgd_targeted, "fab-t": library.fab, "square": library.square}.get(stage, library.apgd)
     library.square.eta_rectangles = cache(library.square.eta_rectangles)
-    with torch.no_grad(), NumpySorting() if (stage, threat.norm) == ("fab-t", "l2") else nullcontext():
+    with torch.no_grad(), NumpySorting() if stage == "fab-t" and not NORMS[threat.norm].is_box else nullcontext():
         points = attack.perturb(x, y).detach()
     return torch.where(points.isfinite(), points, x)
 
 
 def square_fits(threat: Threat, height: int, width: int) -> bool:
-    """In L2 the library starts from tiles a fifth of the height, which overrun some image sizes."""
+    """Where pixels share the radius, Square starts from tiles a fifth of the height, which overrun some images."""
     tile, offset = height // 5, height % 5 // 2
-    return threat.norm == "linf" or tile == 1 or (tile > 1 and offset <= min(height % tile, width % tile))
+    return NORMS[threat.norm].is_box or tile == 1 or (tile > 1 and offset <= min(height % tile, width % tile))
 
 
 def _has_dlr(target: Target, needed: int) -> bool:

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.base import Attack, attacks
-from rvbench.attacks.external.adapters import LIBRARY_NORMS, MeanLogits
+from rvbench.attacks.external.adapters import MeanLogits, threat_arguments
 from rvbench.core.devices import is_out_of_memory
 from rvbench.core.errors import UserError
+from rvbench.core.norms import NORMS
 from rvbench.core.seeds import draw_seed, seeded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat, per_image
@@ -33,6 +34,7 @@ class LibraryAttack(Attack):
 
     citation = "Kim, Torchattacks, 2020"
     name: ClassVar[str]
+    measure: ClassVar[str]  # the norms that the library says it works in, if it says
 
     draws: int = 10  # logits averaged over a randomised model
 
@@ -45,7 +47,10 @@ class LibraryAttack(Attack):
 
     def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
         original = getattr(_library(), self.name)
-        self._check_norm(original, target, threat)
+        self.require_norm(f"torchattacks:{self.name}", threat.norm)
+        if self.measure and NORMS[threat.norm].label not in self.measure:
+            message = f"torchattacks:{self.name} works in {self.measure}, so it is a weak test of {threat.norm}."
+            target.warn("other_norm", message)
         model = MeanLogits(target, self.draws, x.device, 4 if self.name in _USE_DLR else 2)
         try:
             # Several of these attacks reseed the global generator.
@@ -70,7 +75,7 @@ class LibraryAttack(Attack):
     def arguments(self, threat: Threat, classes: int) -> dict[str, Any]:
         """What the library's constructor is given, after the model."""
         values = self.settings()
-        values.update(eps=threat.eps, max_epsilon=threat.eps, norm=LIBRARY_NORMS[threat.norm])
+        values.update(threat_arguments(threat), max_epsilon=threat.eps)
         values.update(n_classes=min(classes, 10), seed=draw_seed())  # n_classes sets the number of targets
         if "alpha" in values:
             values["alpha"] *= threat.eps
@@ -80,18 +85,6 @@ class LibraryAttack(Attack):
     def expected_passes(self, target: Target) -> int:
         passes = 5100 if self.name == "AutoAttack" else math.prod(getattr(self, name, 1) for name in _LOOPS)
         return passes * (self.draws if target.randomized else 1)
-
-    def _check_norm(self, original: type, target: Target, threat: Threat) -> None:
-        measures = re.findall(r"Distance Measure : (.*)", original.__doc__ or "")
-        fitting = [norm for norm, spelling in LIBRARY_NORMS.items() if any(spelling in measure for measure in measures)]
-        if fitting and threat.norm not in fitting:
-            raise UserError(
-                f"torchattacks:{self.name} is an {fitting[0]} attack, but the threat is {threat.norm}. "
-                f"Use --norm {fitting[0]} or another attack."
-            )
-        if measures and not fitting:
-            message = f"torchattacks:{self.name} works in {measures[0]}, so it is a weak test of {threat.norm}."
-            target.warn("other_norm", message)
 
 
 def _library() -> ModuleType:
@@ -120,7 +113,15 @@ def attack_class(name: str) -> type[LibraryAttack]:
     }
     annotations = {key: type(value) for key, value in settings.items()}
     described = {"__module__": __name__, "__doc__": f"{name} of the torchattacks library.", "name": name}
-    return type(name, (LibraryAttack,), {**described, "__annotations__": annotations, **settings})
+    measure = ", ".join(re.findall(r"Distance Measure : (.*)", getattr(library, name).__doc__ or ""))
+    own = tuple(key for key, norm in NORMS.items() if norm.label in measure)
+    # An attack in none of the usual norms may still be run in them, with a warning.
+    norms = own if set(own) & set(Attack.norms) else own + Attack.norms
+    return type(
+        name,
+        (LibraryAttack,),
+        {**described, "measure": measure, "norms": norms, "__annotations__": annotations, **settings},
+    )
 
 
 def _rebuild(name: str, settings: dict[str, Any]) -> LibraryAttack:

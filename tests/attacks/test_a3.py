@@ -115,8 +115,8 @@ def test_each_method_finds_its_share_within_its_passes_and_the_ball(method, valu
     model, x, y = linear_problem(2, n=32)
     candidate, breakable = Candidate(method, values), ~model.exactly_robust(x, y, threat.eps, threat.norm)
     scorer, _ = attacked(candidate, model, x, y, threat)
-    assert threat.contains(scorer.standings.points, x).all()
-    assert (model(scorer.standings.points).argmax(1) != y).sum() >= share * breakable.sum() > 0
+    assert threat.contains(scorer.best.points, x).all()
+    assert (model(scorer.best.points).argmax(1) != y).sum() >= share * breakable.sum() > 0
     assert scorer.target.ledger.forward <= 32 * (candidate.passes + 2)  # the clean logits and the score
     assert (scorer.target.ledger.backward == 0) == (method in ("square", "nes"))
 
@@ -202,10 +202,10 @@ def test_no_image_is_dropped_on_a_randomised_model():
     model, x, y = linear_problem(2, n=8)
     scorer, _ = attacked(PGD, nn.Sequential(nn.Dropout(0.1), model), x, y, Threat("linf", 0.2), randomized=True)
     assert scorer.target.ledger.backward == 8 * 4 * 2
-    assert torch.equal(scorer.standings.points, x)  # a trial's points are not kept
+    assert torch.equal(scorer.best.points, x)  # a trial's points are not kept
     scorer.score(PGD, SearchNetwork(scorer.target), torch.arange(8), final=True)
-    assert scorer.standings.fooled.all()
-    assert len(scorer.standings.standing()) == 8
+    assert scorer.best.fooled.all()
+    assert len(scorer.best.active()) == 8
 
 
 def test_a_limit_that_no_attack_fits_is_refused():

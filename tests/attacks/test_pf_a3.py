@@ -6,7 +6,7 @@ from helpers import linear_problem
 from rvbench import UserError, evaluate
 from rvbench.attacks.adaptive import pf_a3
 from rvbench.attacks.adaptive.pf_a3 import PFA3, RestartSchedule, Round, most_promising, round_plan, step_sizes
-from rvbench.attacks.adaptive.standings import Standings
+from rvbench.attacks.best_points import BestPoints
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
@@ -39,10 +39,10 @@ def test_step_sizes_by_hand():
 
 def test_discarding_keeps_the_survivors_nearest_the_boundary():
     x = torch.zeros(6, 1, 1, 1)
-    standings = Standings(Target(nn.Identity()), x)
-    standings.offer(torch.arange(6), x, torch.tensor([-3.0, 0.5, -0.1, -2.0, 5e-5, -1.0]))
-    assert most_promising(standings, 0.4, floor=1).tolist() == [4, 2]
-    assert most_promising(standings, 0.03, floor=3).tolist() == [4, 2, 5]
+    best = BestPoints(Target(nn.Identity()), x)
+    best.offer(torch.arange(6), x, torch.tensor([-3.0, 0.5, -0.1, -2.0, 5e-5, -1.0]))
+    assert most_promising(best, 0.4, floor=1).tolist() == [4, 2]
+    assert most_promising(best, 0.03, floor=3).tolist() == [4, 2, 5]
 
 
 @pytest.mark.parametrize(("n", "floor"), [(10, 1), (250, 3), (1000, 10)])

@@ -1,13 +1,50 @@
+from dataclasses import asdict
+
 import pytest
 import torch
 from scipy.optimize import brentq
 
+from rvbench.attacks import Attack, attacks
 from rvbench.core.errors import UserError
+from rvbench.core.norms import NORMS
 from rvbench.core.radius import format_eps, parse_eps
 from rvbench.core.threat import Threat
 
 
-@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_an_unknown_norm_is_refused_and_a_known_one_is_stored_by_its_name():
+    with pytest.raises(UserError, match="Unknown norm 'l3'"):
+        Threat("l3", 1)
+    assert asdict(Threat("Linf", 0.1)) == {"norm": "linf", "eps": 0.1}
+
+
+def test_an_attack_refuses_a_norm_that_it_does_not_declare():
+    class OnlyL2(Attack):
+        norms = ("l2",)
+
+    OnlyL2.require_norm("mine", "l2")
+    with pytest.raises(UserError, match="mine works in l2, but the threat is linf"):
+        OnlyL2().require_norm("mine", "linf")
+    assert Attack.norms == attacks["torchattacks:APGD"].norms == ("linf", "l2")
+    assert attacks["torchattacks:PGDL2"].norms == ("l2",)
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_corners_and_window_proposals_stay_inside(name):
+    norm, x = NORMS[name], (torch.rand(20, 3, 6, 6) * 1.4 - 0.2).clamp(0, 1)
+    threat = Threat(name, norm.default_eps)
+    corner = norm.corner(x, torch.randn_like(x), threat.eps)
+    proposal = norm.window_proposal(x, corner, (slice(None), slice(None), slice(1, 4), slice(2, 5)), threat.eps)
+    assert threat.contains(corner, x).all() and threat.contains(proposal, x).all()
+    assert (proposal != corner).flatten(1).any(1).all()
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_the_widest_radius_reaches_from_black_to_white(name):
+    white = torch.ones(1, 3, 4, 5)
+    assert NORMS[name].widest_eps(60) == pytest.approx(NORMS[name].length(white).item(), rel=2e-3)
+
+
+@pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("exact", [False, True])
 def test_projection_lands_inside_and_leaves_inside_points_alone(norm, exact):
     for _ in range(50):

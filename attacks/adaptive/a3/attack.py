@@ -1,4 +1,4 @@
-"""The greedy sequence: search for an attack, run it on what stands, and search again."""
+"""A3 searches for an attack, runs it, and searches again on the images that it did not break."""
 
 from typing import TYPE_CHECKING, ClassVar
 
@@ -46,21 +46,21 @@ class A3(Attack):
 
     def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
         scorer = CandidateScorer(target, x, y, threat, self.draws)
-        standings, networks, program = scorer.standings, None, []
+        best, networks, program = scorer.best, None, []
         for _ in range(self.rounds):
             # The search learns most from the images that resist; a randomised model may have none left.
-            pool = (~standings.fooled).nonzero().flatten()
-            if not len(pool) and not len(pool := standings.standing()):
+            pool = (~best.fooled).nonzero().flatten()
+            if not len(pool) and not len(pool := best.active()):
                 break
             networks = networks or self._networks(scorer, pool)
             winner = self._search(scorer, networks, pool)
             network = networks[winner.network]
-            if len(rows := standings.standing()):
+            if len(rows := best.active()):
                 scorer.score(winner, network, rows, final=True)
             changes = f" on the model with {network.changes}" if network.changes else ""
-            program.append(f"{winner}{changes}, leaving {int((~standings.fooled).sum())}")
+            program.append(f"{winner}{changes}, leaving {int((~best.fooled).sum())}")
         target.note("a3_program", f"a3 at {threat} on {len(x)} images: {'; then '.join(program)}.")
-        return standings.points
+        return best.points
 
     def expected_passes(self, target: Target) -> int:
         # The search costs the same for any number of images, and is spread here over 10 times `samples`.
@@ -83,6 +83,6 @@ class A3(Attack):
         scored = []
         for trial in tpe_trials(propose, score, self.trials):
             scored.append(trial)
-            if scorer.standings.done.all():
+            if not scorer.best.is_active.any():
                 return max(scored, key=lambda each: each[0])[1]
         return successive_halving(scored, score, pool, self.samples)

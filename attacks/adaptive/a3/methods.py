@@ -2,24 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
 from rvbench.attacks.adaptive.a3.space import SPACE, Candidate
-from rvbench.attacks.adaptive.standings import Standings
 from rvbench.attacks.ascent import LossAndMargin, Objective, input_gradient, search
-from rvbench.attacks.external.adapters import LIBRARY_NORMS, MeanLogits
+from rvbench.attacks.best_points import BestPoints
+from rvbench.attacks.external.adapters import MeanLogits
 from rvbench.attacks.external.autoattack_stages import square_fits
+from rvbench.attacks.external.single_runs import run_apgd, run_fab, run_square
 from rvbench.attacks.losses import rivals, targeted_margin
+from rvbench.core.norms import NORMS
 from rvbench.core.target import Target
 from rvbench.core.threat import Ball, Threat, per_image
 
 
 @dataclass(frozen=True)
 class Run:
-    """One batch against one target class, if any. Rows are those of `ball`."""
+    """One run on one batch, aimed at one class if the attack is targeted. Rows are those of `ball`."""
 
     candidate: Candidate
     network: Target
@@ -27,19 +28,19 @@ class Run:
     ball: Ball
     y: Tensor
     clean_logits: Tensor
-    standings: Standings
+    best: BestPoints
     rank: int  # of the target among the wrong classes, from 0
     repeat: int
     loss: Callable[[Tensor, Tensor], Tensor]  # of logits and their rows
-    record: Callable[[Tensor, Tensor, Tensor], Tensor]  # enters points, rows and logits; gives the real margins
+    record: Callable[[Tensor, Tensor, Tensor], Tensor]  # takes points, rows and logits; returns the real margins
 
     def objective(self, points: Tensor, rows: Tensor) -> LossAndMargin:
         logits = self.network.draws(points, self.draws)
         return LossAndMargin(self.loss(logits, rows).mean(0), self.record(points, rows, logits))
 
-    def climb(self, objective: Objective, step_sizes: list[float]) -> None:
+    def search(self, objective: Objective, step_sizes: list[float]) -> None:
         start = self.ball.threat.random_point(self.ball.x)
-        search(objective, self.ball, start, step_sizes, stop_above=self.standings.stop_above)
+        search(objective, self.ball, start, step_sizes, stop_above=self.best.stop_above)
 
     @property
     def rows(self) -> Tensor:
@@ -51,16 +52,16 @@ def usable_methods(threat: Threat, height: int, width: int) -> list[str]:
 
 
 def fgsm(run: Run) -> None:
-    run.climb(run.objective, [1.0])
+    run.search(run.objective, [1.0])
 
 
 def pgd(run: Run) -> None:
-    run.climb(run.objective, [run.candidate.values["step_size"]] * run.candidate.count("steps"))
+    run.search(run.objective, [run.candidate.values["step_size"]] * run.candidate.count("steps"))
 
 
 def nes(run: Run) -> None:
     threat = run.ball.threat
-    spread = threat.eps if threat.norm == "linf" else threat.eps / run.ball.x[0].numel() ** 0.5
+    spread = NORMS[threat.norm].pixel_change(threat.eps, run.ball.x[0].numel())
 
     @torch.no_grad()
     def estimate(points: Tensor, rows: Tensor) -> Tensor:
@@ -80,7 +81,7 @@ def nes(run: Run) -> None:
             loss=current.loss + ((points - points.detach()) * estimate(points, rows)).sum((1, 2, 3))
         )
 
-    run.climb(objective, [run.candidate.values["step_size"]] * run.candidate.count("steps"))
+    run.search(objective, [run.candidate.values["step_size"]] * run.candidate.count("steps"))
 
 
 def deepfool(run: Run) -> None:
@@ -98,7 +99,7 @@ def deepfool(run: Run) -> None:
         return objective
 
     for _ in range(run.candidate.count("steps")):
-        if not len(rows := run.standings.standing()):
+        if not len(rows := run.best.active()):
             return
         move, nearest = torch.zeros_like(points[rows]), per_image(points.new_full((len(rows),), torch.inf))
         for wanted in candidates.T:
@@ -112,55 +113,29 @@ def deepfool(run: Run) -> None:
 
 
 def apgd(run: Run) -> None:
-    """The authors' APGD, through its entry for models that supply their own loss and gradient."""
-    from pyautoattack.autopgd_base import APGDAttack
-
-    def logits_loss_gradient(points: Tensor, _: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def loss_and_gradient(points: Tensor) -> tuple[Tensor, Tensor]:
         loss, gradient = points.new_zeros(len(points)), torch.zeros_like(points)
-        if len(rows := run.standings.standing()):
+        if len(rows := run.best.active()):
             gradient[rows], current = input_gradient(run.objective, points.detach()[rows], rows)
             loss[rows] = current.loss.to(loss)
-        if run.ball.threat.norm == "l2":
-            gradient = run.ball.threat.direction(gradient)  # the library's own scaling fails on tiny gradients
-        return loss[:, None], loss, gradient
+        return loss, gradient
 
-    model = SimpleNamespace(get_logits_loss_grad_xent=logits_loss_gradient)
-    steps, rho = run.candidate.count("steps"), run.candidate.values["rho"]
-    attack = APGDAttack(model, n_iter=steps, rho=rho, is_tf_model=True, **_threat_arguments(run))
-    attack.init_hyperparam(run.ball.x)
-    attack.attack_single_run(run.ball.x, run.y)
+    run_apgd(loss_and_gradient, run.ball, run.y, n_iter=run.candidate.count("steps"), rho=run.candidate.values["rho"])
 
 
+@torch.no_grad()
 def fab(run: Run) -> None:
-    from pyautoattack.fab_pt import FABAttack_PT
-
-    x, values = run.ball.x, run.candidate.values
+    model, values = MeanLogits(run.network, run.draws, run.y.device), run.candidate.values
     settings = {"n_iter": run.candidate.count("steps"), "eta": values["overshoot"], "beta": values["pull_back"]}
-    attack = FABAttack_PT(MeanLogits(run.network, run.draws, x.device), **settings, **_threat_arguments(run))
-    attack.target_class = run.rank + 2
-    with torch.no_grad():
-        nearest = attack.attack_single_run(x, run.y, use_rand_start=run.repeat > 0, is_targeted=True)
-        # It ends on the boundary, where rounding could undo it.
-        run.objective(run.ball.project(x + 1.01 * (nearest - x).nan_to_num(0.0)), run.rows)
+    run.objective(run_fab(model, run.ball, run.y, run.rank, run.repeat > 0, **settings), run.rows)
 
 
 def square(run: Run) -> None:
-    """The authors' Square, handed rows in place of labels so that it can be given any loss."""
-    from pyautoattack.square import SquareAttack
-
     def margin_and_loss(points: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         loss = run.objective(run.ball[rows].project(points.nan_to_num(0.0)), rows).loss.float()
-        return torch.where(run.standings.done[rows], -1.0, 1.0), -loss
+        return torch.where(run.best.is_active[rows], 1.0, -1.0), -loss
 
-    steps, area = run.candidate.count("steps"), run.candidate.values["area"]
-    attack = SquareAttack(None, n_queries=steps, p_init=area, **_threat_arguments(run))
-    attack.margin_and_loss = margin_and_loss
-    attack.init_hyperparam(run.ball.x)
-    attack.attack_single_run(run.ball.x, run.rows)
-
-
-def _threat_arguments(run: Run) -> dict[str, str | float]:
-    return {"norm": LIBRARY_NORMS[run.ball.threat.norm], "eps": run.ball.threat.eps}
+    run_square(margin_and_loss, run.ball, n_queries=run.candidate.count("steps"), p_init=run.candidate.values["area"])
 
 
 METHODS = {method.__name__: method for method in (fgsm, pgd, apgd, deepfool, fab, square, nes)}
