@@ -5,10 +5,10 @@ DEFAULT_ATTACK = "cascade"
 DEFAULT_EPS = {"linf": 8 / 255, "l2": 0.5}
 
 # Test images where --n is not given; a smaller test set is used whole.
-RUN_IMAGES = {"quick": 128, "small": 1000, "paper": 10_000}
-TRANSFER_IMAGES = {"quick": 500, "small": 1000, "paper": 2000}
-DETECT_IMAGES = {"quick": 128, "small": 1000, "paper": 10_000}
-AUDIT_IMAGES = {"quick": 128, "small": 256, "paper": 1000}
+RUN_IMAGES = {"quick": 128, "small": 1000, "medium": 1000, "paper": 10_000}
+TRANSFER_IMAGES = {"quick": 500, "small": 1000, "medium": 1000, "paper": 2000}
+DETECT_IMAGES = {"quick": 128, "small": 1000, "medium": 1000, "paper": 10_000}
+AUDIT_IMAGES = {"quick": 128, "small": 256, "medium": 256, "paper": 1000}
 
 
 def default_profile(dataset: str) -> str:

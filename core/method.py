@@ -10,7 +10,7 @@ from typing_extensions import dataclass_transform
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.radius import parse_number
 
-PROFILES = ("quick", "small", "paper")
+PROFILES = ("quick", "small", "medium", "paper")
 
 Profiles = Mapping[str, Mapping[str, Any]]
 
@@ -22,8 +22,9 @@ class Method:
     """Each subclass is a frozen dataclass whose fields are its settings: bool, int, float, str or a Literal.
 
     Defaults are the published settings, that is the `paper` profile. `profiles` overrides them by key: a profile
-    ("quick"), a dataset family ("fashion") or both ("paper/fashion"), the later form winning. A subclass inherits
-    the overrides of its parents, except for the settings that it declares again.
+    ("quick"), a dataset family ("fashion") or both ("paper/fashion"), the later form winning. `medium` starts from
+    the overrides of `small`. A subclass inherits the overrides of its parents, except for the settings that it
+    declares again.
     """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
@@ -32,6 +33,7 @@ class Method:
     version: ClassVar[int] = 1  # raise it when behaviour changes, so that nothing stale is answered from a store
     profiles: ClassVar[Profiles] = {}
     added_settings: ClassVar[tuple[str, ...]] = ()  # those that this `version` began without; see `keyed_settings`
+    ignored_by_weights: ClassVar[tuple[str, ...]] = ()  # settings that stay out of the key of a weight file
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True)(cls)
@@ -53,10 +55,10 @@ class Method:
         if profile not in PROFILES:
             raise unknown_name("profile", profile, PROFILES)
         values: dict[str, Any] = {}
+        levels = ["small", profile] if profile == "medium" else [profile]
         for parent in reversed(cls.__mro__):
-            for name in vars(parent).get("__annotations__", ()):
-                values.pop(name, None)
-            for key in (profile, family, f"{profile}/{family}"):
+            values = {name: value for name, value in values.items() if name not in vars(parent)}
+            for key in (*levels, family, *(f"{level}/{family}" for level in levels)):
                 values.update(vars(parent).get("profiles", {}).get(key, {}))
         types = get_type_hints(cls)
         for name, value in overrides.items():
@@ -70,7 +72,8 @@ class Method:
 
     def keyed_settings(self) -> dict[str, Any]:
         """Without the added settings that are at their default, so that results from before them are still found."""
-        unused = {name for name in self.added_settings if getattr(self, name) == getattr(type(self), name)}
+        added = {name for parent in type(self).__mro__ for name in vars(parent).get("added_settings", ())}
+        unused = {name for name in added if getattr(self, name) == getattr(type(self), name)}
         return {name: value for name, value in self.settings().items() if name not in unused}
 
     def changes_from(self, other: "Method") -> dict[str, Any]:

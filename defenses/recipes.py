@@ -141,7 +141,8 @@ class Recipe(BaseRecipe[Trained]):
 def changed_settings(method: Method) -> dict[str, Any]:
     """Only these enter a key, so that a release which adds a setting still finds older weights."""
     defaults = {name: setting.default for name, setting in method.__dataclass_fields__.items()}
-    return {name: value for name, value in method.settings().items() if value != defaults[name]}
+    changed = {name: value for name, value in method.settings().items() if value != defaults[name]}
+    return {name: value for name, value in changed.items() if name not in method.ignored_by_weights}
 
 
 def load(path: Path) -> Trained:

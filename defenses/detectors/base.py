@@ -22,6 +22,7 @@ class Scorer(nn.Module):
     """
 
     randomized = False
+    fixed_threshold: float | None = None  # replaces the calibrated one
     clean_scores: Tensor  # of the held-out images, in ascending order
 
     def __init__(self) -> None:
@@ -80,7 +81,8 @@ class GuardedClassifier(Guarded):
         super().__init__()
         self.classifier, self.scorer = classifier, scorer
         self.randomized = scorer.randomized or is_randomized(classifier)
-        self.threshold = float(scorer.clean_scores[-threshold_rank(len(scorer.clean_scores), false_positive_rate)])
+        calibrated = float(scorer.clean_scores[-threshold_rank(len(scorer.clean_scores), false_positive_rate)])
+        self.threshold = calibrated if scorer.fixed_threshold is None else scorer.fixed_threshold
         self.spread = float(scorer.clean_scores.std()) or 1.0
 
     def forward(self, x: Tensor) -> Tensor:

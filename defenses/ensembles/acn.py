@@ -93,6 +93,7 @@ class ACN(Vanilla):
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         assert isinstance(model, ProjectedEnsemble)
         classification, contrastive, diversity = self.losses(model, batch)
+        batch.logged.update(classification_loss=classification, contrastive_loss=contrastive, diversity_loss=diversity)
         return classification + contrastive + self.diversity_weight * diversity
 
 

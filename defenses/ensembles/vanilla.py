@@ -64,7 +64,8 @@ class Vanilla(EnsembleDefense):
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         assert isinstance(model, Ensemble)
         logits = [member(x) for member, x in zip(model.members, self.member_inputs(model, batch), strict=True)]
-        return classification_loss(torch.stack(logits), batch.y)
+        batch.logged["classification_loss"] = classification_loss(torch.stack(logits), batch.y)
+        return batch.logged["classification_loss"]
 
     def validate(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         return accuracy_under(FGSM(), self.threat, model)(x, y)

@@ -1,5 +1,7 @@
 """The settings and training of the guide and the detector, which `mae_ens` and `mae_det` share."""
 
+from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -9,6 +11,7 @@ from torch.nn import functional
 from rvbench.attacks.ll_fgsm import LeastLikelyFGSM
 from rvbench.core.errors import UserError
 from rvbench.core.method import Profiles
+from rvbench.core.radius import parse_eps
 from rvbench.defenses.base import Defense
 from rvbench.defenses.mae.detector import DetectorNetwork, MapInput, detection_labels
 from rvbench.defenses.mae.guide import Guide
@@ -17,6 +20,9 @@ from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.training.optimizers import OptimizerConfig
 from rvbench.defenses.training.stage import Stage
 from rvbench.defenses.training.validation import accuracy
+
+# Without both, a detector of natural images stays at chance against small radii.
+WHITENED = {"whiten": True, "detector_eps": 2 / 255}
 
 
 class GuidedDetection(Defense):
@@ -36,7 +42,10 @@ class GuidedDetection(Defense):
     detector_lr: float = 1e-3  # like every rate here, for a batch of 256
     map_input: MapInput = "bias"
     snn_weight: float = 0.15  # lambda of Eq. 6
+    whiten: bool = False  # the patches that the detector reads
+    detector_eps: float = 0.0  # radius of the detector's training examples; 0 is train_eps
 
+    added_settings: ClassVar[tuple[str, ...]] = ("whiten", "detector_eps")
     profiles: ClassVar[Profiles] = {
         "quick": {"batch_size": 64, "grid": 4, "heads": 2, "mlp_ratio": 2}
         | {"guide_width": 8, "guide_epochs": 8, "guide_lr": 4e-2}
@@ -44,6 +53,8 @@ class GuidedDetection(Defense):
         "small": {"batch_size": 128, "grid": 4, "heads": 2, "mlp_ratio": 2}
         | {"guide_width": 16, "guide_epochs": 3, "guide_lr": 1e-2}
         | {"detector_width": 32, "detector_depth": 2, "detector_epochs": 2},
+        "medium": WHITENED,
+        "paper": WHITENED,
     }
 
     def __post_init__(self) -> None:
@@ -51,6 +62,7 @@ class GuidedDetection(Defense):
         sizes = [name for name in self.setting_names() if name.endswith(("_width", "_depth"))]
         self.require_positive("grid", "heads", "mlp_ratio", "temperature", *sizes)
         self.require_shares("snn_weight")
+        parse_eps(self.detector_eps, "linf")
         if self.batch_size < 2:
             raise UserError("The setting batch_size must be at least 2: the contrastive losses compare images.")
 
@@ -68,6 +80,7 @@ class GuidedDetection(Defense):
             heads=self.heads,
             mlp_ratio=self.mlp_ratio,
             map_input=self.map_input,
+            whiten=self.whiten,
         )
 
     def descent(self, base_lr: float, warmup: float) -> OptimizerConfig:
@@ -88,8 +101,10 @@ class GuidedDetection(Defense):
         return (1 - self.snn_weight) * error + self.snn_weight * entanglement
 
     def detection_stages(self, guide: Guide, detector: DetectorNetwork) -> list[Stage]:
+        pairs = partial(replace(self, train_eps=self.detector_eps or self.train_eps).with_adversarial, guide)
+
         def detection_accuracy(x: Tensor, y: Tensor) -> Tensor:
-            return detector(self.with_adversarial(guide, x, y), guide).argmax(1) == detection_labels(len(x), x.device)
+            return detector(pairs(x, y), guide).argmax(1) == detection_labels(len(x), x.device)
 
         return [
             Stage(
@@ -104,7 +119,7 @@ class GuidedDetection(Defense):
             Stage(
                 name="detector",
                 trains=detector,
-                loss=lambda batch: self.detector_loss(detector, guide, self.with_adversarial(guide, batch.x, batch.y)),
+                loss=lambda batch: self.detector_loss(detector, guide, pairs(batch.x, batch.y)),
                 epochs=self.detector_epochs,
                 batch_size=self.batch_size,
                 descent=self.descent(self.detector_lr, warmup=0.05),

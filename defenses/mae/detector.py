@@ -9,6 +9,7 @@ from torch.nn import functional
 from rvbench.defenses.mae.guide import Guide
 from rvbench.defenses.networks.layers import Standardize, Task
 from rvbench.defenses.networks.vit import Block, PatchEmbedding, Patches
+from rvbench.defenses.networks.whitening import WhitenedEmbedding
 
 # How the guide's map enters: as the bias of Eq. 5, added to the image's embeddings ("w/o MSA"), or not ("w/o GB").
 MapInput = Literal["bias", "sum", "none"]
@@ -30,13 +31,22 @@ class BiasedBlock(Block):
 
 class DetectorNetwork(nn.Module):
     def __init__(
-        self, task: Task, *, grid: int, width: int, depth: int, heads: int, mlp_ratio: int, map_input: MapInput
+        self,
+        task: Task,
+        *,
+        grid: int,
+        width: int,
+        depth: int,
+        heads: int,
+        mlp_ratio: int,
+        map_input: MapInput,
+        whiten: bool,
     ) -> None:
         super().__init__()
         self.map_input = map_input
-        self.normalize = Standardize(task.channels)
+        self.normalize = nn.Identity() if whiten else Standardize(task.channels)
         self.patches = Patches(task, grid)
-        self.embedding = PatchEmbedding(self.patches, width)
+        self.embedding = (WhitenedEmbedding if whiten else PatchEmbedding)(self.patches, width)
         if map_input != "none":
             self.map_embedding = PatchEmbedding(self.patches, width)
         sizes = width, heads, mlp_ratio

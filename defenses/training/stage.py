@@ -30,6 +30,7 @@ class Batch:
     steps: int  # per epoch
     progress: float  # through the stage, between 0 and 1
     lr: float
+    logged: dict[str, Tensor] = field(default_factory=dict)  # scalars that a loss puts here reach the history
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,7 @@ class Stage:
     batch_size: int
     descent: OptimizerConfig
     validate: Callable[[Tensor, Tensor], Tensor] | None = None  # validation images to scores; higher is better
+    report: Callable[[Tensor, Tensor], dict[str, Tensor]] | None = None  # likewise, by name, after the last epoch
     keep_best: bool = False  # end with the weights of the best validated epoch instead of the last
     divisible: bool = True  # false: the loss is not a mean over images, so torchrun may not divide its batches
     extras: nn.Module = field(default_factory=nn.Module)  # checkpointed but not shipped; manages its own modes

@@ -5,6 +5,7 @@ import io
 import math
 import pickle
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +24,7 @@ from rvbench.core.progress import progress_bar, say
 from rvbench.core.seeds import seeded
 from rvbench.defenses.base import Defense
 from rvbench.defenses.networks.layers import Standardize, Task
+from rvbench.defenses.networks.whitening import WhitenedEmbedding
 from rvbench.defenses.training.compilation import compiled_blocks
 from rvbench.defenses.training.data import Split, augment, hold_out
 from rvbench.defenses.training.parallel import divided, require_divisible
@@ -169,36 +171,42 @@ class Trainer:
         ):
             while position.epoch < stage.epochs:
                 with seeded("epoch", self.defense.train_seed, stage.name, position.epoch):
-                    entry = {"loss": self._run_epoch(stage, optimizer, bar)}
+                    entry = self._run_epoch(stage, optimizer, bar)
                 position.epoch += 1
                 if stage.validate and self._is_validated(position.epoch, stage.epochs):
                     entry["validation"] = from_first(self._validate(stage))
                     if stage.keep_best and entry["validation"] >= position.best_score:
                         position.best_score = entry["validation"]
                         position.best_weights = copy.deepcopy(self.model.state_dict())
+                if stage.report and position.epoch == stage.epochs:
+                    entry |= from_first(self._held_out_means(stage, stage.report))
                 shared = {"processes": processes()} if processes() > 1 else {}
                 position.history.append({"stage": stage.name, "epoch": position.epoch, **entry, **shared})
-                bar.set_postfix(entry, refresh=False)
+                bar.set_postfix({name: entry[name] for name in ("loss", "validation") if name in entry}, refresh=False)
                 if not rank():
                     self._write_checkpoint(optimizer)
         if position.best_weights:
             self.model.load_state_dict(position.best_weights)
 
-    def _run_epoch(self, stage: Stage, optimizer: torch.optim.Optimizer, bar: tqdm) -> float:
+    def _run_epoch(self, stage: Stage, optimizer: torch.optim.Optimizer, bar: tqdm) -> dict[str, float]:
+        """The means of the loss and of all that it logs."""
         order = torch.randperm(len(self.context.training)).to(self.device)
         steps, total = self._steps(stage), torch.zeros((), device=self.device)
+        logged: dict[str, Tensor] = {}
         # All processes draw the same order, but each must draw its own augmentation, masks and random starts.
         key = self.defense.train_seed, stage.name, self.position.epoch, rank()
         with seeded("process", *key) if rank() else nullcontext():
             for step in range(steps):
                 rows = order[step * stage.batch_size : (step + 1) * stage.batch_size].chunk(processes())[rank()]
-                total += self.step(stage, optimizer, self.batch(stage, rows, self.position.epoch, step))
+                batch = self.batch(stage, rows, self.position.epoch, step)
+                total += self.step(stage, optimizer, batch)
+                logged |= {name: logged.get(name, 0) + value.detach().float() for name, value in batch.logged.items()}
                 bar.update()
                 if self.device.type == "cpu":  # elsewhere, reading a value would stall the queue of kernels
                     self._require_finite(stage, averaged(total))
         total = averaged(total)
         self._require_finite(stage, total + sum(weights.detach().sum() for weights in stage.trains.parameters()))
-        return total.item() / steps
+        return {"loss": total.item() / steps} | {name: averaged(each).item() / steps for name, each in logged.items()}
 
     def _require_finite(self, stage: Stage, value: Tensor) -> None:
         if not value.isfinite():
@@ -213,11 +221,15 @@ class Trainer:
         return is_due or epoch == epochs
 
     def _validate(self, stage: Stage) -> float:
-        assert stage.validate
+        validate = stage.validate
+        assert validate
+        return self._held_out_means(stage, lambda x, y: {"score": validate(x, y)})["score"]
+
+    def _held_out_means(self, stage: Stage, measure: Callable[[Tensor, Tensor], dict[str, Tensor]]) -> dict[str, float]:
         images = self.context.validation
         with seeded("validation"), eval_mode(self.model), eval_mode(stage.trains), torch.no_grad():
-            scores = [stage.validate(*images[start : start + 250]) for start in range(0, len(images), 250)]
-        return torch.cat(scores).float().mean().item()
+            parts = [measure(*images[start : start + 250]) for start in range(0, len(images), 250)]
+        return {name: torch.cat([part[name] for part in parts]).float().mean().item() for name in parts[0]}
 
     def _steps(self, stage: Stage) -> int:
         """Whole batches only: a last batch of one image would break batch norm and contrastive losses."""
@@ -234,6 +246,8 @@ class Trainer:
             if isinstance(layer, Standardize):
                 layer.mean.copy_(sample.mean((0, 2, 3)).view_as(layer.mean))
                 layer.std.copy_(sample.std((0, 2, 3)).clamp_min(1e-2).view_as(layer.std))
+            elif isinstance(layer, WhitenedEmbedding):
+                layer.fit(sample)
             elif isinstance(layer, nn.Conv2d):
                 layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
 

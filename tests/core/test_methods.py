@@ -31,6 +31,22 @@ def test_the_more_specific_profile_wins():
     assert (Child.create("quick").steps, Child.create("quick").rate) == (2, 9.0)
 
 
+def test_medium_starts_from_small():
+    class Longer(Parent):
+        profiles: ClassVar = {"small": {"rate": 3.0, "fast": True}, "medium": {"rate": 5.0}}
+
+    assert Parent.create("medium", "fashion") == Parent.create("small", "fashion") == Parent(steps=4)
+    assert (Longer.create("medium"), Longer.create("small").rate) == (Longer(rate=5.0, fast=True), 3.0)
+
+
+def test_a_setting_declared_again_wins_without_annotations_in_the_class_dict():
+    class Recent(Parent):
+        rate: float = 9.0
+
+    del Recent.__annotations__  # as from Python 3.14 on
+    assert Recent.create("quick").rate == 9.0
+
+
 def test_an_added_setting_enters_keys_only_when_it_is_used():
     class Later(Parent):
         noise: float = 0.0
@@ -38,6 +54,12 @@ def test_an_added_setting_enters_keys_only_when_it_is_used():
 
     assert Later(steps=5).keyed_settings() == Parent(steps=5).keyed_settings() == Parent(steps=5).settings()
     assert Later(noise=0.1).keyed_settings() == Parent().settings() | {"noise": 0.1}
+
+    class Latest(Later):
+        blur: float = 0.0
+        added_settings = ("blur",)
+
+    assert Latest().keyed_settings() == Parent().settings()
 
 
 def test_settings_as_typed():

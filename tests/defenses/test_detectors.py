@@ -128,6 +128,13 @@ def test_the_key_covers_the_classifier_if_it_is_read_and_never_the_rate(name):
     assert (tiny_recipe(name, briefly(name), "resnet8").key != recipe.key) == recipe.detector.reads_classifier
 
 
+def test_the_guided_detectors_own_threshold_is_even_odds_on_the_same_weights():
+    guard, x = rvbench.load_detector("mae_det", no_train=True, settings={"threshold": "own"}), successful_pgd(4 / 255)
+    p_clean = guard.scorer.detector(x, guard.scorer.guide).softmax(1)[:, 0]
+    assert torch.equal(guard.guarded(x)[1] > 0, p_clean < 0.5)
+    assert not torch.equal(fitted("mae_det").guarded(x)[1] > 0, p_clean < 0.5)
+
+
 class Brightness(Detector):
     def scorer(self, task, classifier):
         return BrightnessScorer()

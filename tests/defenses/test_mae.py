@@ -69,6 +69,27 @@ def test_eq_6_and_7_detector_loss():
     assert defense.detector_loss(model.detector, model.guide, pairs).item() == pytest.approx(eq_6, rel=1e-5)
 
 
+def test_the_whitened_embedding_is_a_linear_layer_on_white_patches(tmp_path):
+    smooth = functional.avg_pool2d(torch.rand(400, 1, 18, 18), 3, 1)
+    trainer = Trainer(build(whiten=True)[0], TASK, Split(smooth, torch.arange(400) % 4), tmp_path, CPU)
+    embedding = trainer.model.detector.embedding
+    patches = embedding.patches(trainer.context.training.x)
+    white = (patches - embedding.mean) @ embedding.whitening
+    assert torch.linalg.cond(patches.flatten(0, 1).T.cov()) > 100
+    torch.testing.assert_close(white.flatten(0, 1).T.cov(), torch.eye(16), atol=0.02, rtol=0)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = embedding(patches)
+    torch.testing.assert_close(found, embedding.projection(white) + embedding.positions, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("detector_eps", "radius"), [(0, 8 / 255), (2 / 255, 2 / 255)])
+def test_the_detector_trains_at_its_own_radius(detector_eps, radius):
+    (defense, model), x, seen = build(detector_eps=detector_eps), torch.rand(4, 1, 16, 16), []
+    model.detector.normalize.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0]))
+    defense.detection_stages(model.guide, model.detector)[1].loss(Batch(x, torch.arange(4), 0, 0, 1, 0.0, 0.0))
+    assert (seen[0][4:] - x).abs().max().item() == pytest.approx(radius, abs=1e-6)
+
+
 def test_eq_9_contrastive_loss():
     z = torch.randn(8, 5)
 

@@ -56,6 +56,14 @@ def test_the_best_validated_epoch_is_kept(tmp_path):
     assert [torch.equal(model.head.bias, bias) for bias in biases] == [False, True, False]
 
 
+def test_the_history_has_each_part_of_a_loss(tmp_path):
+    trainer = trainer_of(defenses["acn"].create("quick", epochs=2, batch_size=8), tmp_path)
+    trainer.train()
+    for entry in trainer.position.history:
+        parts = entry["classification_loss"], entry["contrastive_loss"], 0.075 * entry["diversity_loss"]
+        assert min(parts) > 0 and entry["loss"] == pytest.approx(sum(parts), rel=1e-5)
+
+
 @pytest.mark.parametrize("steps_before_the_interruption", [3, 5, 10, 15])
 def test_resuming_in_any_stage_gives_the_same_weights(steps_before_the_interruption, tmp_path):
     epochs = {f"{stage}_epochs": 2 for stage in ("guide", "detector", "pretrain", "finetune")}
