@@ -1,8 +1,10 @@
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
+from typing import Unpack
 
 import torch
 
+from rvbench.api.keywords import public
+from rvbench.api.options import ModelOptions
 from rvbench.attacks.pgd import PGD
 from rvbench.catalogue.methods import configure, trained_defense
 from rvbench.catalogue.setup import Names, Radii, Setup, as_list, name_list, threats_of
@@ -13,22 +15,24 @@ from rvbench.evaluation.cells import NamedAttack
 from rvbench.evaluation.failures import PartlyFailed
 from rvbench.evaluation.runner import Grid, run_grids
 from rvbench.records.masking_checks import findings_across_radii
-from rvbench.records.store import Record, Store
-from rvbench.records.summaries import public_fields, robust_outcomes
+from rvbench.records.schema import RunRecord
+from rvbench.records.store import Store
+from rvbench.records.summaries import public_fields, remark, robust_outcomes
 
 _ATTACKS = ("fgsm", "pgd", "window_search", "imitation", "cascade")
 _LONG_PGD = NamedAttack("pgd_long", PGD(steps=100, step_size=0.1))
 _FAR_PGD = NamedAttack("pgd", PGD(steps=40, step_size=0.1))
 
 
+@public
 def audit(
     defense: Names | None = None,
     eps: Radii | None = None,
     *,
     model: Names | None = None,
     norm: str = "linf",
-    **options: Any,
-) -> list[Record]:
+    **options: Unpack[ModelOptions],
+) -> list[RunRecord]:
     """Whether a figure can be believed. Records are as for `run`, and each `worst_case` has all findings."""
     setup, threats, names = Setup(**options), threats_of(eps, norm), name_list(defense)
     specs: list[str] = as_list(model)
@@ -53,7 +57,7 @@ def audit(
         )
         for name in names
     ]
-    records: list[Record] = []
+    records: list[RunRecord] = []
     for named in models:
         for threat in threats:
             grid = Grid([named], attacks, [threat], conditions)
@@ -68,7 +72,7 @@ def audit(
             ladder = [runs[1], *(run for (run,) in far_runs)]
             if len(ladder) > 2:
                 signs = findings_across_radii({run["eps"]: robust_outcomes(run) for run in ladder})
-                runs[-1]["warnings"] += map(asdict, signs)
+                runs[-1]["warnings"] += map(remark, signs)
             records += map(public_fields, runs)
     return records
 

@@ -1,12 +1,30 @@
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
+from rvbench.api.keywords import public
+from rvbench.api.options import DetectOptions, LoadDetectorOptions
 from rvbench.catalogue.detectors import guarded_classifier, run_detectors
 from rvbench.catalogue.setup import Names, Radii, Setup, name_list, threats_of
 from rvbench.core.errors import UserError
 from rvbench.defenses.detectors.base import GuardedClassifier
-from rvbench.records.store import Record
+from rvbench.records.schema import DetectionRecord, PlannedJob
 
 
+@overload
+def detect(
+    detector: Names | None = None,
+    attack: Names = "pgd",
+    eps: Radii | None = None,
+    *,
+    defense: str = "standard",
+    norm: str = "linf",
+    dry_run: Literal[False] = False,
+    **options: Unpack[DetectOptions],
+) -> list[DetectionRecord]: ...
+@overload
+def detect(
+    detector: Any = ..., attack: Any = ..., eps: Any = ..., *, dry_run: Literal[True], **options: Any
+) -> list[PlannedJob]: ...
+@public  # type: ignore[misc]  # the second overload takes any keywords
 def detect(
     detector: Names | None = None,
     attack: Names = "pgd",
@@ -15,8 +33,8 @@ def detect(
     defense: str = "standard",
     norm: str = "linf",
     dry_run: bool = False,
-    **options: Any,
-) -> list[Record]:
+    **options: Unpack[DetectOptions],
+) -> list[DetectionRecord] | list[PlannedJob]:
     """Each detector in front of `defense`, against `attack` and against an attacker who knows the detector.
 
     With `dry_run` the records describe the plan instead, and nothing is fitted or attacked.
@@ -34,6 +52,7 @@ def detect(
     return run_detectors(setup, defense, names, attack_names, threats, dry_run=dry_run)
 
 
-def load_detector(name: str, defense: str = "standard", **options: Any) -> GuardedClassifier:
+@public
+def load_detector(name: str, defense: str = "standard", **options: Unpack[LoadDetectorOptions]) -> GuardedClassifier:
     """A defense behind a fitted detector, on the CPU. What is missing is fitted unless `no_train` is set."""
     return guarded_classifier(Setup(**options), defense, name)

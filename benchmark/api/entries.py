@@ -1,16 +1,18 @@
+from rvbench.api.keywords import public
 from rvbench.attacks import attacks
 from rvbench.core.errors import unknown_name
 from rvbench.core.registry import Registry
 from rvbench.data import datasets
 from rvbench.defenses import defenses
 from rvbench.defenses.detectors import detectors
-from rvbench.records.store import Record
+from rvbench.records.schema import RegistryEntry
 
 METHODS: dict[str, Registry] = {"defenses": defenses, "detectors": detectors, "attacks": attacks}
 KINDS = (*METHODS, "datasets")
 
 
-def entries(kind: str | None = None) -> list[Record]:
+@public
+def entries(kind: str | None = None) -> list[RegistryEntry]:
     """What `rvbench list` shows. A method's `settings` are those of the `paper` profile."""
     if kind is None:
         return [record for each in KINDS for record in entries(each)]
@@ -22,8 +24,13 @@ def entries(kind: str | None = None) -> list[Record]:
         ]
     methods = {name: METHODS[kind][name] for name in METHODS[kind].names()}
     return [
-        {"kind": kind, "name": name, "summary": method.summary(), "citation": method.citation}
-        | {"settings": method.create().settings()}
+        {
+            "kind": kind,
+            "name": name,
+            "summary": method.summary(),
+            "citation": method.citation,
+            "settings": method.create().settings(),
+        }
         for name, method in methods.items()
     ]
 

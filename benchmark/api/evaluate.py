@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rvbench.api.keywords import Location, public, with_keywords
 from rvbench.attacks import Attack, attacks
 from rvbench.catalogue.methods import configure
-from rvbench.catalogue.setup import Location, as_list, split_commas, threats_of
+from rvbench.catalogue.setup import as_list, split_commas, threats_of
 from rvbench.core.devices import pick_device
 from rvbench.core.errors import Finding, UserError
 from rvbench.data import as_images
@@ -38,6 +39,7 @@ class Result:
     seconds: float
 
 
+@public
 def evaluate(
     model: Any,
     data: Any,
@@ -83,11 +85,14 @@ def evaluate(
         examples = Examples.of(report.groups[0])
     robust = torch.from_numpy(examples.outcomes.per_sample)
     return Result(
-        **{name: record[name] for name in ("robust_accuracy", "clean_accuracy", "n", "seconds")},
-        ci95=tuple(record["ci95"]),
+        robust_accuracy=record["robust_accuracy"],
+        clean_accuracy=record["clean_accuracy"],
+        n=record["n"],
+        seconds=record["seconds"],
+        ci95=(record["ci95"][0], record["ci95"][1]),
         robust=robust if examples.outcomes.draws > 1 else robust.bool(),
         x_adv=examples.points,
-        warnings=[Finding(**warning) for warning in record["warnings"]],
+        warnings=[Finding(warning["code"], with_keywords(warning["message"])) for warning in record["warnings"]],
         notes=[Finding(**note) for run in records for note in run["notes"]],
         forward_passes=record["forward_passes"],
         backward_passes=record["backward_passes"],

@@ -1,16 +1,15 @@
-import os
 from pathlib import Path
 
+from rvbench.api.keywords import Location, public
 from rvbench.core.errors import UserError
 from rvbench.core.radius import parse_eps, parse_norm
 from rvbench.records.ranking import ranked_rows
-from rvbench.records.store import Record, Store
+from rvbench.records.schema import LeaderboardRow, RankedRow
+from rvbench.records.store import Store
 from rvbench.records.summaries import public_fields
 
-Location = str | os.PathLike[str]
 
-
-def stored_rows(results: Location, dataset: str | None, norm: str | None, eps: str | float | None) -> list[Record]:
+def stored_rows(results: Location, dataset: str | None, norm: str | None, eps: str | float | None) -> list[RankedRow]:
     wanted = {"dataset": dataset, "norm": norm and parse_norm(norm)}
     filters = {**wanted, "eps": None if eps is None else parse_eps(eps, norm or "l2")}
     runs = list(Store(Path(results).expanduser()).all("runs"))
@@ -22,6 +21,7 @@ def stored_rows(results: Location, dataset: str | None, norm: str | None, eps: s
     return ranked_rows(runs)
 
 
+@public
 def leaderboard(
     results: Location,
     *,
@@ -29,7 +29,7 @@ def leaderboard(
     norm: str | None = None,
     eps: str | float | None = None,
     html: Location | None = None,
-) -> list[Record]:
+) -> list[LeaderboardRow]:
     """The stored runs, ranked by worst case within each set of images and threat. `html` is a folder for a page."""
     rows = stored_rows(results, dataset, norm, eps)
     if html:

@@ -1,8 +1,10 @@
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
+from rvbench.api.keywords import Location, public
+from rvbench.api.options import ModelOptions
 from rvbench.catalogue.methods import configure, pending_defense
-from rvbench.catalogue.setup import Location, Names, Radii, Setup, as_list, name_list, threats_of
+from rvbench.catalogue.setup import Names, Radii, Setup, as_list, name_list, threats_of
 from rvbench.core.errors import UserError
 from rvbench.defaults import DEFAULT_ATTACK, RUN_IMAGES
 from rvbench.defenses import defenses
@@ -11,10 +13,30 @@ from rvbench.evaluation.failures import Failure, PartlyFailed
 from rvbench.evaluation.runner import Grid, Report, run_grids
 from rvbench.evaluation.scheduler import PendingModel
 from rvbench.models.named import NamedModel
-from rvbench.records.store import Record
+from rvbench.records.schema import PlannedJob, RunRecord
 from rvbench.records.summaries import public_fields
 
 
+@overload
+def run(
+    defense: Names | None = None,
+    attack: Names = DEFAULT_ATTACK,
+    eps: Radii | None = None,
+    *,
+    model: Names | None = None,
+    norm: str = "linf",
+    source: str | None = None,
+    plot: Location | None = None,
+    save_adv: Location | None = None,
+    show: Location | None = None,
+    dry_run: Literal[False] = False,
+    **options: Unpack[ModelOptions],
+) -> list[RunRecord]: ...
+@overload
+def run(
+    defense: Any = ..., attack: Any = ..., eps: Any = ..., *, dry_run: Literal[True], **options: Any
+) -> list[PlannedJob]: ...
+@public  # type: ignore[misc]  # the second overload takes any keywords
 def run(
     defense: Names | None = None,
     attack: Names = DEFAULT_ATTACK,
@@ -27,8 +49,8 @@ def run(
     save_adv: Location | None = None,
     show: Location | None = None,
     dry_run: bool = False,
-    **options: Any,
-) -> list[Record]:
+    **options: Unpack[ModelOptions],
+) -> list[RunRecord] | list[PlannedJob]:
     """Every defense and model under every attack and radius; the records that `rvbench run --json` prints.
 
     With `dry_run` the records describe the plan instead, and nothing is trained or attacked.
@@ -91,7 +113,7 @@ def _check_outputs(plot: Location | None, save_adv: Location | None, show: Locat
 
 def _write_outputs(
     report: Report,
-    records: list[Record],
+    records: list[RunRecord],
     setup: Setup,
     plot: Location | None,
     save_adv: Location | None,

@@ -1,9 +1,9 @@
-import os
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from rvbench.api.keywords import Location, public
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.files import atomic_write
 from rvbench.core.progress import say
@@ -12,12 +12,11 @@ from rvbench.papers.results import ENTRIES, Archive, Results
 from rvbench.records.store import Store
 from rvbench.reports.papers import FORMATS, paper_sections, render
 
-Location = str | os.PathLike[str]
-
 DEFAULT_RESULTS = "rvbench-results"
 DEFAULT_PROFILE = "small"
 
 
+@public
 def tables(
     paper: str = "all",
     *,

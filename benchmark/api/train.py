@@ -1,21 +1,26 @@
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import torch
 from torch import nn
 
+from rvbench.api.keywords import Location, public
+from rvbench.api.options import LoadOptions, TrainOptions
 from rvbench.catalogue.methods import configure, named_defense, recipe_for, trained_defense
-from rvbench.catalogue.setup import Location, Names, Setup, name_list
+from rvbench.catalogue.setup import Names, Setup, name_list
 from rvbench.core.distributed import from_first, joined, rank
 from rvbench.core.errors import UserError
 from rvbench.core.files import atomic_write
 from rvbench.core.progress import show_progress
 from rvbench.defenses import recipes
-from rvbench.records.store import Record
+from rvbench.records.schema import TrainingRecord
 
 
-def train(defense: Names, *, force: bool = False, output: Location | None = None, **options: Any) -> list[Record]:
+@public
+def train(
+    defense: Names, *, force: bool = False, output: Location | None = None, **options: Unpack[TrainOptions]
+) -> list[TrainingRecord]:
     """Train what has no weights yet, or everything with `force`. `output` is a folder that gets a copy of each file."""
     setup, names = Setup(**options), name_list(defense)
     if not names:
@@ -39,22 +44,33 @@ def train(defense: Names, *, force: bool = False, output: Location | None = None
         return from_first(records)
 
 
-def _obtain(recipe: recipes.Recipe, setup: Setup, device: torch.device, force: bool, output: Location | None) -> Record:
+def _obtain(
+    recipe: recipes.Recipe, setup: Setup, device: torch.device, force: bool, output: Location | None
+) -> TrainingRecord:
     existed = not force and recipe.existing_file() is not None
     trained = recipes.obtain(recipe, device, retrain=force)
     path = Path(output).expanduser() / trained.path.name if output else trained.path
     if path != trained.path:
         with trained.path.open("rb") as original, atomic_write(path) as copy:
             shutil.copyfileobj(original, copy)
-    return (
-        {"defense": recipe.name, "defense_changes": named_defense(trained, setup.data, setup.profile).changes}
-        | {"dataset": setup.data.name, "profile": setup.profile, "seed": trained.defense.train_seed}
-        | {field: trained.description[field] for field in ("n", "clean_accuracy", "clean_ci95", "seconds")}
-        | {"weights": str(path), "cached": existed}
-    )
+    described = trained.description
+    return {
+        "defense": recipe.name,
+        "defense_changes": named_defense(trained, setup.data, setup.profile).changes,
+        "dataset": setup.data.name,
+        "profile": setup.profile,
+        "seed": trained.defense.train_seed,
+        "n": described["n"],
+        "clean_accuracy": described["clean_accuracy"],
+        "clean_ci95": described["clean_ci95"],
+        "seconds": described["seconds"],
+        "weights": str(path),
+        "cached": existed,
+    }
 
 
-def load_defense(name: str, **options: Any) -> nn.Module:
+@public
+def load_defense(name: str, **options: Unpack[LoadOptions]) -> nn.Module:
     """A trained defense in evaluation mode, on the CPU. Missing weights are trained unless `no_train` is set."""
     setup = Setup(**options)
     weights = setup.defense_weights([name], [])

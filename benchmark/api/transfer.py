@@ -1,5 +1,7 @@
-from typing import Any
+from typing import Unpack
 
+from rvbench.api.keywords import public
+from rvbench.api.options import ModelOptions
 from rvbench.catalogue.methods import configure, pending_defense
 from rvbench.catalogue.setup import Names, Radii, Setup, as_list, name_list, threats_of
 from rvbench.core.errors import UserError
@@ -8,10 +10,11 @@ from rvbench.evaluation.failures import PartlyFailed
 from rvbench.evaluation.scheduler import PendingModel, Scheduler
 from rvbench.evaluation.transfer import Transfer
 from rvbench.models.named import NamedModel
-from rvbench.records.store import Record
+from rvbench.records.schema import TransferRecord
 from rvbench.records.summaries import public_fields
 
 
+@public
 def transfer(
     ensemble: Names | None = None,
     attack: Names = ("fgsm", "pgd"),
@@ -19,8 +22,8 @@ def transfer(
     *,
     model: Names | None = None,
     norm: str = "linf",
-    **options: Any,
-) -> list[Record]:
+    **options: Unpack[ModelOptions],
+) -> list[TransferRecord]:
     """Transfer between the members of each ensemble, and between the given models, which count as one ensemble."""
     setup, threats, names, specs = Setup(**options), threats_of(eps, norm), name_list(ensemble), as_list(model)
     if not names and not specs:

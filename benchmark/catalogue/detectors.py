@@ -21,7 +21,6 @@ from rvbench.evaluation.failures import Failure, PartlyFailed
 from rvbench.evaluation.scheduler import PendingModel, Scheduler
 from rvbench.models.identity import source_digests
 from rvbench.models.named import NamedModel
-from rvbench.records.store import Record
 from rvbench.records.summaries import public_fields
 
 AWARE_ATTACKS = ("orthogonal_pgd", "cascade")
@@ -29,7 +28,7 @@ AWARE_ATTACKS = ("orthogonal_pgd", "cascade")
 
 def run_detectors(
     setup: Setup, defense: str, names: list[str], attack_names: list[str], threats: list[Threat], *, dry_run: bool
-) -> list[Record]:
+) -> list[Any]:
     settings = _settings(setup, defense, names, [*attack_names, *AWARE_ATTACKS])
     unaware, aware = (
         [named_attack(name, setup.profile, settings[name]) for name in group] for group in (attack_names, AWARE_ATTACKS)

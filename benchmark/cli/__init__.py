@@ -1,18 +1,22 @@
 """The command line. It parses, calls the library and prints; torch is imported only once a command runs."""
 
 import sys
+from contextvars import copy_context
 from typing import Any
 
 import click
 
+from rvbench.api.keywords import in_shell
 from rvbench.cli import audit, compare, detect, entries, leaderboard, reproduce, run, tables, train, transfer
 from rvbench.core.errors import UserError
 
 
 class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        context = copy_context()
+        context.run(in_shell.set, True)
         try:
-            return super().invoke(ctx)
+            return context.run(super().invoke, ctx)
         except UserError as error:
             click.echo(f"Error: {error}", err=True)
             sys.exit(2)

@@ -3,12 +3,9 @@ from typing import Any
 import click
 
 import rvbench
-from rvbench.cli.flags import (
-    evaluation_options,
-    model_options,
-)
+from rvbench.cli.flags import evaluation_options, model_options
 from rvbench.cli.output import run_and_print
-from rvbench.records.store import Record
+from rvbench.records.schema import RunRecord
 
 
 @click.command()
@@ -19,7 +16,7 @@ def audit(as_json: bool, **options: Any) -> None:
     """Check whether a robustness figure can be believed, and say what to do if not."""
     from rvbench.reports.audit import audit_reports
 
-    def show(records: list[Record]) -> None:
+    def show(records: list[RunRecord]) -> None:
         click.echo("\n\n".join(audit_reports(records)))
 
     run_and_print(rvbench.audit, options, as_json, show)

@@ -3,14 +3,9 @@ from typing import Any
 import click
 
 import rvbench
-from rvbench.cli.flags import (
-    dry_run_option,
-    evaluation_options,
-    format_option,
-    worker_options,
-)
+from rvbench.cli.flags import dry_run_option, evaluation_options, format_option, worker_options
 from rvbench.cli.output import run_and_print
-from rvbench.records.store import Record
+from rvbench.records.schema import DetectionRecord
 
 
 @click.command()
@@ -26,9 +21,9 @@ def detect(as_json: bool, table_format: str, **options: Any) -> None:
     from rvbench.reports.detection import detection_table
     from rvbench.reports.runs import remarks
 
-    def show(records: list[Record]) -> None:
+    def show(records: list[DetectionRecord]) -> None:
         click.echo(detection_table(records).render(table_format))
-        by_detector: list[Record] = [
+        by_detector: list[DetectionRecord] = [
             record | {"defense": record["detector"], "defense_changes": {}} for record in records
         ]
         click.echo(remarks(by_detector), err=table_format != "markdown", nl=False)

@@ -1,9 +1,7 @@
 import click
 
 import rvbench
-from rvbench.cli.flags import (
-    json_option,
-)
+from rvbench.cli.flags import json_option
 from rvbench.cli.output import print_json
 
 

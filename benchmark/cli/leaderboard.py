@@ -3,9 +3,7 @@ from typing import Any
 import click
 
 import rvbench
-from rvbench.cli.flags import (
-    reading_options,
-)
+from rvbench.cli.flags import reading_options
 from rvbench.cli.output import print_json
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import click
 
 from rvbench.core.errors import UserError
-from rvbench.records.store import Record
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
@@ -30,12 +29,12 @@ def working() -> Iterator[None]:
 
 
 def run_and_print(
-    command: Callable[..., list[Record]],
+    command: Callable[..., list[Any]],
     options: dict[str, Any],
     as_json: bool,
-    show: Callable[[list[Record]], None],
+    show: Callable[[list[Any]], None],
     table_format: str = "markdown",
-) -> list[Record]:
+) -> list[Any]:
     """Call the library and print what finished. After failures, exit 2 if the user can mend them all, otherwise 3."""
     from rvbench.evaluation.failures import PartlyFailed
     from rvbench.reports.dry_run import plan_table

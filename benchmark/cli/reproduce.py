@@ -4,15 +4,9 @@ import click
 
 import rvbench
 from rvbench.cli.config import config_option
-from rvbench.cli.flags import (
-    dry_run_option,
-    json_option,
-    paper_options,
-    results_option,
-    worker_options,
-)
+from rvbench.cli.flags import dry_run_option, json_option, paper_options, results_option, worker_options
 from rvbench.cli.output import run_and_print
-from rvbench.records.store import Record
+from rvbench.records.schema import PaperReport
 
 
 @click.command()
@@ -31,11 +25,11 @@ from rvbench.records.store import Record
 def reproduce(as_json: bool, table_format: str, **options: Any) -> None:
     """Train and evaluate what a paper's tables and figures need, and write them."""
 
-    def show(records: list[Record]) -> None:
+    def show(records: list[PaperReport]) -> None:
         if options["table"] or not options["figure"]:
-            asked = {name: options[name] for name in ("paper", "table", "n", "settings", "results")}
-            scale = {"profile": records[0]["profile"], "n": records[0]["n"] if len(records) == 1 else options["n"]}
-            click.echo(rvbench.tables(**asked | scale, table_format=table_format))
+            asked = {name: options[name] for name in ("paper", "table", "settings", "results")}
+            n = records[0]["n"] if len(records) == 1 else options["n"]
+            click.echo(rvbench.tables(**asked, profile=records[0]["profile"], n=n, table_format=table_format))
         for folder in dict.fromkeys(record["report"] for record in records):
             click.echo(f"The tables and figures are in {folder}.", err=True)
 

@@ -4,16 +4,10 @@ from typing import Any
 import click
 
 import rvbench
-from rvbench.cli.flags import (
-    dry_run_option,
-    evaluation_options,
-    format_option,
-    model_options,
-    worker_options,
-)
+from rvbench.cli.flags import dry_run_option, evaluation_options, format_option, model_options, worker_options
 from rvbench.cli.output import run_and_print
 from rvbench.core.errors import UserError
-from rvbench.records.store import Record
+from rvbench.records.schema import RunRecord
 
 
 @click.command()
@@ -35,7 +29,7 @@ def run(as_json: bool, table_format: str, fail_under: float | None, **options: A
         raise UserError(f"--fail-under is a fraction between 0 and 1: did you mean {abs(fail_under) / 100:g}?")
     from rvbench.reports.runs import remarks, run_table
 
-    def show(records: list[Record]) -> None:
+    def show(records: list[RunRecord]) -> None:
         click.echo(run_table(records).render(table_format))
         click.echo(remarks(records), err=table_format != "markdown", nl=False)
 

@@ -4,9 +4,7 @@ from typing import Any
 import click
 
 import rvbench
-from rvbench.cli.flags import (
-    setup_options,
-)
+from rvbench.cli.flags import setup_options
 from rvbench.cli.output import given, print_json, working
 
 
@@ -15,7 +13,7 @@ from rvbench.cli.output import given, print_json, working
 @click.option("--force", is_flag=True, help="Train even if there are weights.")
 @click.option("--output", metavar="DIR", help="Also copy the weights here.")
 @setup_options
-def train(as_json: bool, defense: tuple[str, ...], **options: Any) -> None:
+def train(as_json: bool, defense: tuple[str, ...], results: str, **options: Any) -> None:
     """Train defenses and cache their weights. An interrupted training resumes."""
     from rvbench.reports.runs import training_table
 

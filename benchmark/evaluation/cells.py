@@ -19,8 +19,9 @@ from rvbench.evaluation.prepared import PreparedModel
 from rvbench.evaluation.shards import Shard, ShardResult
 from rvbench.models.identity import source_digests
 from rvbench.records.outcomes import Outcomes, concatenate
-from rvbench.records.store import Record, Store
-from rvbench.records.summaries import accuracy_fields, robust_outcomes
+from rvbench.records.schema import Json, RunNames, StoredRun
+from rvbench.records.store import Store
+from rvbench.records.summaries import accuracy_fields, robust_outcomes, total_effort
 
 JUDGE_VERSION = 2  # raise it when the judge, the sharding or the seeding changes
 
@@ -29,7 +30,7 @@ JUDGE_VERSION = 2  # raise it when the judge, the sharding or the seeding change
 class NamedAttack:
     name: str
     attack: Attack
-    changes: Record = field(default_factory=dict)  # the settings that differ from the profile
+    changes: Json = field(default_factory=dict)  # the settings that differ from the profile
 
     @cached_property
     def identity(self) -> list:
@@ -46,7 +47,7 @@ class Cell:
     source: PreparedModel | None = None
     smaller: "Cell | None" = None  # the finished cell at the next smaller radius, whose points count here too
     keep_points: bool = False
-    record: Record | None = None
+    record: StoredRun | None = None
     points: Tensor | None = None  # each image's worst point, if they are kept
     _results: dict[int, ShardResult] = field(default_factory=dict)
     _computed: bool = False
@@ -63,7 +64,8 @@ class Cell:
 
     def missing_shards(self) -> dict[int, Shard]:
         """What remains to be run, by index, after taking all that the store has."""
-        if not self.keep_points and (stored := self.store.read("runs", self.key)):
+        stored: StoredRun | None = None if self.keep_points else self.store.read("runs", self.key)
+        if stored:
             self.record = {**stored, **self._names(), "cached": True}
             return {}
         for index in range(len(self._slices)):
@@ -126,10 +128,16 @@ class Cell:
                 say(f"{path} is truncated or damaged: computing it again.")
         return None
 
-    def _names(self) -> Record:
+    def _names(self) -> RunNames:
         source = self.source.named.name if self.source else None
-        attack = {"attack": self.attack.name, "attack_changes": self.attack.changes, "source": source}
-        return {**self.prepared.names(), **attack, **asdict(self.threat)}
+        return {
+            **self.prepared.names(),
+            "attack": self.attack.name,
+            "attack_changes": self.attack.changes,
+            "source": source,
+            "norm": self.threat.norm,
+            "eps": self.threat.eps,
+        }
 
     def _finish_if_complete(self) -> None:
         if len(self._results) < len(self._slices):
@@ -143,14 +151,11 @@ class Cell:
         if self.keep_points:
             self.points = self._assemble_points(results if improved else [])
         self._results.clear()
-        warnings = [*map(asdict, self._warnings()), *(warning for shard in shards for warning in shard["warnings"])]
-        record = {
+        record: StoredRun = {
             **self._names(),
             **self.prepared.clean_fields(),
             **accuracy_fields(outcomes),
-            **{cost: sum(shard[cost] for shard in shards) for cost in ("forward_passes", "backward_passes", "seconds")},
-            "warnings": list({warning["code"]: warning for warning in warnings}.values()),
-            "notes": list({note["message"]: note for shard in shards for note in shard["notes"]}.values()),
+            **total_effort(shards, self._warnings()),
             "outcomes": {"clean": self.prepared.clean.to_json(), "robust": outcomes.to_json()},
         }
         if self.store.folder:

@@ -23,7 +23,9 @@ from rvbench.evaluation.shards import within_memory
 from rvbench.execution.workers import Workers
 from rvbench.models.named import NamedModel
 from rvbench.records.detection import DetectorScores, attackers_choice, detection_fields
-from rvbench.records.store import Record, Store
+from rvbench.records.schema import Json, PlannedJob
+from rvbench.records.store import Store
+from rvbench.records.summaries import total_effort
 
 DETECTION_VERSION = 1  # raise it when the readings, the choice between points or the figures change
 
@@ -48,9 +50,9 @@ class DetectionSetup:
         attacks = self.aware if guard else self.unaware
         return Grid([self.classifier], attacks, [threat], self.conditions, guard, keep_points=True)
 
-    def rows(self) -> list[tuple[Record, Sequence[NamedAttack]]]:
+    def rows(self) -> list[tuple[Json, Sequence[NamedAttack]]]:
         """The names of each record of one detector and threat, and the attacks whose points it may use."""
-        rows: list[tuple[Record, Sequence[NamedAttack]]] = [
+        rows: list[tuple[Json, Sequence[NamedAttack]]] = [
             ({"aware": False, "attack": attack.name, "attack_changes": attack.changes}, [attack])
             for attack in self.unaware
         ]
@@ -61,7 +63,7 @@ class DetectionSetup:
 
 def run_detection(
     detection: DetectionSetup, guards: Sequence[NamedModel], threats: Sequence[Threat], store: Store, workers: Workers
-) -> tuple[list[Record], list[Failure]]:
+) -> tuple[list[Json], list[Failure]]:
     """For each guard and threat: a record for each unaware attack, then one for the attacker who knows the detector."""
     pairs = [(guard, threat) for guard in guards for threat in threats]
     keys = [key for guard in guards for key in _keys(detection, guard, threats)]
@@ -73,7 +75,7 @@ def run_detection(
     unaware = dict(zip(needed, reports, strict=False))
     aware = dict(zip(missing, reports[len(needed) :], strict=True))
 
-    records: list[Record] = []
+    records: list[Json] = []
     for index, (guard, threat) in enumerate(pairs):
         rows = [row for row in found[index] if row]
         if index in aware:
@@ -94,7 +96,7 @@ def run_detection(
 
 def plan_detection(
     detection: DetectionSetup, guards: Sequence[NamedModel | PendingModel], threats: Sequence[Threat], store: Store
-) -> list[Record]:
+) -> list[PlannedJob]:
     """The plan, as `plan_work` gives it, with the detector named in each job that attacks one."""
     grids = [detection.grid(threat, guard) for guard in (None, *guards) for threat in threats]
     records = plan_work(grids, store)
@@ -104,7 +106,7 @@ def plan_detection(
     return records
 
 
-def _names(detection: DetectionSetup, guard: NamedModel) -> Record:
+def _names(detection: DetectionSetup, guard: NamedModel) -> Json:
     assert isinstance(detection.classifier, NamedModel)
     defense = {"defense": detection.classifier.name, "defense_changes": detection.classifier.changes}
     return {"detector": guard.name, "detector_changes": guard.changes, **defense, **detection.conditions.fields()}
@@ -119,7 +121,7 @@ def _keys(detection: DetectionSetup, guard: NamedModel, threats: Sequence[Threat
     return [[digest(shared, asdict(threat), row) for row in work] for threat in threats]
 
 
-def _measure(guard: NamedModel, conditions: Conditions, unaware: list[Cell], aware: list[Cell]) -> list[Record]:
+def _measure(guard: NamedModel, conditions: Conditions, unaware: list[Cell], aware: list[Cell]) -> list[Json]:
     cells = [*unaware, *aware]
     points = [cell.points for cell in cells if cell.points is not None]
     with prepare(guard, conditions) as prepared:
@@ -154,14 +156,12 @@ def read(prepared: PreparedModel, points: Tensor, label: str) -> DetectorScores:
     return DetectorScores(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 
-def _record(prepared: PreparedModel, clean: DetectorScores, attacked: DetectorScores, cells: list[Cell]) -> Record:
+def _record(prepared: PreparedModel, clean: DetectorScores, attacked: DetectorScores, cells: list[Cell]) -> Json:
     runs = [cell.record for cell in cells if cell.record]
     attacks = {cell.attack.name: [cell.attack.attack.version, cell.attack.attack.settings()] for cell in cells}
     return {
         **detection_fields(clean, attacked),
-        **{cost: sum(run[cost] for run in runs) for cost in ("forward_passes", "backward_passes", "seconds")},
-        "warnings": list({warning["code"]: warning for run in runs for warning in run["warnings"]}.values()),
-        "notes": list({note["message"]: note for run in runs for note in run["notes"]}.values()),
+        **total_effort(runs),
         "outcomes": {"clean": clean.to_json(), "attacked": attacked.to_json()},
         "provenance": {**prepared.provenance, "attacks": attacks},
     }

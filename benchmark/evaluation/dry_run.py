@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,18 +13,19 @@ from rvbench.attacks.ascent import expected_loss, input_gradient
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger
 from rvbench.defenses import recipes
-from rvbench.evaluation.prepared import PreparedModel, prepare
+from rvbench.evaluation.prepared import Conditions, PreparedModel, prepare
 from rvbench.evaluation.runner import Grid
 from rvbench.evaluation.scheduler import PendingModel
 from rvbench.evaluation.shards import within_memory
 from rvbench.models.named import NamedModel
-from rvbench.records.store import Record, Store
+from rvbench.records.schema import PlannedJob
+from rvbench.records.store import Store
 
 
-def plan_work(grids: Sequence[Grid], store: Store) -> list[Record]:
+def plan_work(grids: Sequence[Grid], store: Store) -> list[PlannedJob]:
     """A record for each missing training and each cell. Seconds are of one worker, and None where unknown."""
-    trainings: dict[Path, Record] = {}
-    cells: list[Record] = []
+    trainings: dict[Path, PlannedJob] = {}
+    cells: list[PlannedJob] = []
     for grid in grids:
         with ExitStack() as stack:
             source = _stand_in(grid.source, grid, stack, trainings) if grid.source else None
@@ -34,14 +35,14 @@ def plan_work(grids: Sequence[Grid], store: Store) -> list[Record]:
 
 
 def _stand_in(
-    named: NamedModel | PendingModel, grid: Grid, stack: ExitStack, trainings: dict[Path, Record]
+    named: NamedModel | PendingModel, grid: Grid, stack: ExitStack, trainings: dict[Path, PlannedJob]
 ) -> PreparedModel | None:
     """The model or, for measuring, an untrained one. A detector has none before it is fitted."""
     if isinstance(named, PendingModel):
         recipe, device = named.recipe, grid.conditions.device
         if recipe.cached_path not in trainings:
             seconds = recipe.trainer(device).estimate_seconds() if isinstance(recipe, recipes.Recipe) else None
-            trainings[recipe.cached_path] = _record("train", recipe.name, grid, 1, 0, seconds)
+            trainings[recipe.cached_path] = planned_job("train", recipe.name, grid.conditions, 1, 0, seconds)
         if not isinstance(recipe, recipes.Recipe):
             return None
         with seeded("plan_work"):
@@ -55,7 +56,7 @@ def _cells(
     prepared: PreparedModel | None,
     source: PreparedModel | None,
     store: Store,
-) -> Iterator[Record]:
+) -> Iterator[PlannedJob]:
     is_trained = isinstance(named, NamedModel) and not isinstance(grid.source, PendingModel)
     attacked, per_pass = source if grid.source else prepared, 0.0
     for attack in grid.attacks:
@@ -69,13 +70,24 @@ def _cells(
                 standing = prepared.clean.selection if is_trained else np.ones(len(grid.conditions.images))
                 images = sum(int(np.count_nonzero(standing[rows])) for rows in missing) if threat.eps else 0
                 seconds = images * attack.attack.expected_passes(attacked.target) * per_pass
-            record = _record("evaluate", named.name, grid, len(slices), len(slices) - len(missing), seconds)
-            yield record | {"attack": attack.name, **asdict(threat)}
+            record = planned_job(
+                "evaluate", named.name, grid.conditions, len(slices), len(slices) - len(missing), seconds
+            )
+            yield record | {"attack": attack.name, "norm": threat.norm, "eps": threat.eps}
 
 
-def _record(job: str, name: str, grid: Grid, jobs: int, done: int, seconds: float | None) -> Record:
-    names = {"job": job, "defense": name, **grid.conditions.fields(), "attack": None, "norm": None, "eps": None}
-    return names | {"jobs": jobs, "jobs_done": done, "estimated_seconds": seconds}
+def planned_job(job: str, name: str, conditions: Conditions, jobs: int, done: int, seconds: float | None) -> PlannedJob:
+    return {
+        "job": job,
+        "defense": name,
+        **conditions.fields(),
+        "attack": None,
+        "norm": None,
+        "eps": None,
+        "jobs": jobs,
+        "jobs_done": done,
+        "estimated_seconds": seconds,
+    }
 
 
 def _seconds_per_pass(prepared: PreparedModel) -> float:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rvbench.core.errors import UserError
 from rvbench.execution.pool import WorkerError
-from rvbench.records.store import Record
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,6 @@ class Failure:
 class PartlyFailed(UserError):
     """Some cells failed. `records` has the others, which are also stored."""
 
-    def __init__(self, failures: Sequence[Failure], records: list[Record]) -> None:
+    def __init__(self, failures: Sequence[Failure], records: list[Any]) -> None:
         self.failures, self.records = failures, records
         super().__init__("\n".join(sorted(map(str, failures))))

@@ -19,8 +19,8 @@ from rvbench.evaluation.shards import clean_outcomes, hardware, within_memory
 from rvbench.models.identity import model_key
 from rvbench.models.named import NamedModel, in_evaluation, tensors_of
 from rvbench.records.outcomes import Outcomes
+from rvbench.records.schema import Clean, Json, ModelNames, Sample
 from rvbench.records.statistics import accuracy_interval
-from rvbench.records.store import Record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +40,10 @@ class Conditions:
         fitting = max(4, min(256, 256 * 3 * 32 * 32 // torch.Size(self.images.shape).numel()))
         return self.batch_size or fitting * (4 if self.device.type == "cuda" else 1)
 
-    def fields(self) -> Record:
+    def fields(self) -> Sample:
         return {"dataset": self.dataset, "profile": self.profile, "n": len(self.images), "seed": self.seed}
 
-    def provenance(self) -> Record:
+    def provenance(self) -> Json:
         return {
             "data_sha256": self.images.digest,
             "versions": _versions(),
@@ -78,15 +78,15 @@ class PreparedModel:
         n, recorded = len(self.clean), self.named.recorded_accuracy
         return self.findings + accuracy_findings(self.clean.accuracy, n, self.target.num_classes, recorded)
 
-    def names(self) -> Record:
+    def names(self) -> ModelNames:
         return {"defense": self.named.name, "defense_changes": self.named.changes, **self.conditions.fields()}
 
-    def clean_fields(self) -> Record:
+    def clean_fields(self) -> Clean:
         interval = accuracy_interval(self.clean.accuracy, len(self.clean))
         return {"clean_accuracy": self.clean.accuracy, "clean_ci95": list(interval)}
 
     @cached_property
-    def provenance(self) -> Record:
+    def provenance(self) -> Json:
         return {
             "model_key": self.key,
             "weights_sha256": tensor_digest(tensors_of(self.target.model)),

@@ -14,7 +14,8 @@ from rvbench.evaluation.shards import Shard, ShardResult, run_shard
 from rvbench.execution.pool import Job
 from rvbench.execution.workers import IN_PROCESS, Workers
 from rvbench.models.named import NamedModel
-from rvbench.records.store import Record, Store
+from rvbench.records.schema import StoredRun
+from rvbench.records.store import Store
 from rvbench.records.summaries import worst_case_run
 
 
@@ -25,7 +26,7 @@ class Report:
     groups: list[list[Cell]] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[StoredRun]:
         """One per finished cell and, where a group has several, their worst case."""
         records = []
         for group in self.groups:

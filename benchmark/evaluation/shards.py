@@ -3,7 +3,7 @@
 import platform
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -21,7 +21,8 @@ from rvbench.core.threat import Threat
 from rvbench.data.images import Images
 from rvbench.evaluation.judge import check_proposal, judge, require_finite_logits
 from rvbench.records.outcomes import Outcomes, concatenate
-from rvbench.records.store import Record
+from rvbench.records.schema import StoredShard
+from rvbench.records.summaries import remark
 
 Result = TypeVar("Result")
 
@@ -47,8 +48,8 @@ class Shard:
 
 @dataclass(frozen=True)
 class ShardResult:
-    record: Record  # outcomes, the rows whose point is new, costs, warnings and notes
-    points: Tensor | None  # of those rows
+    record: StoredShard
+    points: Tensor | None  # of the record's new rows
 
 
 def hardware(device: torch.device) -> str:
@@ -107,14 +108,14 @@ def _attack_and_judge(shard: Shard, on_pass: Callable[[int], object] | None) -> 
     with seeded("judge", *shard.judge_seed):
         found = judge(replace(shard.target, ledger=Ledger()), points, y, clean=False)
     better = (found.selection <= shard.before.selection[standing]) & (shard.threat.eps > 0)
-    record = {
+    record: StoredShard = {
         "outcomes": shard.before.replaced(standing[better], found[better]).to_json(),
         "new_rows": standing[better].tolist(),
         "forward_passes": ledger.forward,
         "backward_passes": ledger.backward,
         "seconds": time.perf_counter() - started,
         "hardware": hardware(shard.device),
-        "warnings": [asdict(warning) for warning in ledger.warnings.values()],
-        "notes": [asdict(note) for note in ledger.notes],
+        "warnings": list(map(remark, ledger.warnings.values())),
+        "notes": list(map(remark, ledger.notes)),
     }
     return ShardResult(record, points.cpu()[torch.from_numpy(better)] if shard.keep_points else None)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import product
+from typing import cast
 
 import numpy as np
 
@@ -23,8 +24,8 @@ from rvbench.evaluation.shards import propose, within_memory
 from rvbench.execution.pool import Job, OnPass
 from rvbench.models.named import NamedModel
 from rvbench.records.outcomes import Outcomes, concatenate
+from rvbench.records.schema import Json, StoredTransfer
 from rvbench.records.statistics import accuracy_interval
-from rvbench.records.store import Record
 
 
 def members_of(named: NamedModel) -> list[NamedModel]:
@@ -46,10 +47,10 @@ def members_of(named: NamedModel) -> list[NamedModel]:
 
 @dataclass
 class TransferReport:
-    places: list[Record | None]  # one for each threat and attack; None where it failed
+    places: list[StoredTransfer | None]  # one for each threat and attack; None where it failed
     failures: list[Failure] = field(default_factory=list)
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[StoredTransfer]:
         return list(filter(None, self.places))
 
 
@@ -76,7 +77,7 @@ class Transfer:
         return report
 
     def _start(
-        self, scheduler: Scheduler, report: TransferReport, name: str, members: Sequence[NamedModel], changes: Record
+        self, scheduler: Scheduler, report: TransferReport, name: str, members: Sequence[NamedModel], changes: Json
     ) -> None:
         conditions = self.conditions
         if len(members) < 2:
@@ -93,8 +94,8 @@ class Transfer:
             key = digest(JUDGE_VERSION, work, conditions.images.digest, conditions.seed)
             label = f"{name}, transfer, {attack.name}, {threat}"
 
-            def fill(record: Record, cached: bool = False) -> None:
-                report.places[place] = {**record, **names, "cached": cached}
+            def fill(record: Json, cached: bool = False) -> None:
+                report.places[place] = cast(StoredTransfer, {**record, **names, "cached": cached})
 
             if stored := scheduler.store.read("transfers", key):
                 fill(stored, cached=True)
@@ -121,7 +122,7 @@ class _Matrix:
     threat: Threat
 
 
-def _measure(work: _Matrix, on_pass: OnPass) -> Record:
+def _measure(work: _Matrix, on_pass: OnPass) -> Json:
     prepared_models, attack, threat = work.prepared_models, work.attack, work.threat
     conditions, started, ledger = prepared_models[0].conditions, time.perf_counter(), Ledger(on_pass=on_pass)
     slices, targets = list(conditions.images.slices(attack.attack.shard_size)), [e.target for e in prepared_models]

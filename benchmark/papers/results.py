@@ -5,10 +5,11 @@ settings, images or threat can fill it, however alike their names are.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import permutations
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,14 +17,15 @@ from rvbench.core.keys import digest
 from rvbench.papers.experiment import CellSpec, Paper, Scale
 from rvbench.records.detection import DetectorScores
 from rvbench.records.outcomes import Outcomes, worst_case
+from rvbench.records.schema import Json, StoredRun
 from rvbench.records.statistics import accuracy_interval
-from rvbench.records.store import Record, Store
+from rvbench.records.store import Store
 from rvbench.records.summaries import worst_case_run
 
 ENTRIES = "papers"
 
 
-def fingerprint(record: Record) -> str:
+def fingerprint(record: Mapping[str, Any]) -> str:
     """Of what was measured. Names are left out, since the same work may have been stored under others."""
     return digest([record[name] for name in ("attack", "norm", "eps", "outcomes", "provenance")])[:24]
 
@@ -32,7 +34,7 @@ def entry_key(paper: Paper, scale: Scale, job: CellSpec) -> str:
     return digest(paper.name, paper.random_images, paper.attack_settings, asdict(scale), asdict(job))
 
 
-def write_entry(store: Store, paper: Paper, scale: Scale, job: CellSpec, command: str, contents: Record) -> None:
+def write_entry(store: Store, paper: Paper, scale: Scale, job: CellSpec, command: str, contents: Json) -> None:
     """`contents` is {"record": a fingerprint} or {"observed": the data of a figure}."""
     key = entry_key(paper, scale, job)
     known = store.read(ENTRIES, key)
@@ -60,20 +62,20 @@ class Archive:
     store: Store
 
     @cached_property
-    def entries(self) -> dict[str, Record]:
+    def entries(self) -> dict[str, Json]:
         return {entry["key"]: entry for entry in self.store.all(ENTRIES)}
 
     @cached_property
-    def records(self) -> dict[str, Record]:
+    def records(self) -> dict[str, Json]:
         kinds = ("runs", "transfers", "detections")
         return {fingerprint(record): record for kind in kinds for record in self.store.all(kind)}
 
     @cached_property
-    def runs(self) -> dict[tuple, list[Record]]:
+    def runs(self) -> dict[tuple, list[StoredRun]]:
         grouped = defaultdict(list)
         for record in self.records.values():
             if "robust_accuracy" in record:
-                grouped[_contest(record)].append(record)
+                grouped[_contest(record)].append(cast(StoredRun, record))
         return grouped
 
     def scales(self, paper: Paper) -> list[Scale]:
@@ -86,7 +88,7 @@ class Archive:
         )
 
 
-def _contest(run: Record) -> tuple:
+def _contest(run: Json) -> tuple:
     return run["provenance"]["model_key"], run["provenance"]["data_sha256"], run["norm"], run["eps"]
 
 
@@ -98,7 +100,7 @@ class Results:
     paper: Paper
     scale: Scale
 
-    def record(self, spec: CellSpec) -> Record | None:
+    def record(self, spec: CellSpec) -> Json | None:
         entry = self.archive.entries.get(entry_key(self.paper, self.scale, spec.job))
         return entry and (entry.get("observed") or self.archive.records.get(entry["record"]))
 
@@ -131,16 +133,16 @@ class Results:
         return _accuracy(Outcomes.from_json(worst["outcomes"]["robust"]).per_sample, [worst])
 
 
-def _codes(records: Sequence[Record]) -> list[str]:
+def _codes(records: Sequence[Mapping[str, Any]]) -> list[str]:
     return sorted({warning["code"] for record in records for warning in record["warnings"]})
 
 
-def _accuracy(per_image: np.ndarray, records: Sequence[Record]) -> Value:
+def _accuracy(per_image: np.ndarray, records: Sequence[Mapping[str, Any]]) -> Value:
     share, images = float(per_image.mean()), records[0]["provenance"]["data_sha256"]
     return Value(share, accuracy_interval(share, len(per_image)), per_image, images, _codes(records))
 
 
-def _transfer(records: Sequence[Record]) -> Value:
+def _transfer(records: Sequence[Json]) -> Value:
     """The mean over ordered pairs of members, of each image's worst point among the records."""
     pairs = [
         worst_case(Outcomes.from_json(record["outcomes"][attacked][tested]) for record in records).per_sample
@@ -149,7 +151,7 @@ def _transfer(records: Sequence[Record]) -> Value:
     return _accuracy(np.mean(pairs, axis=0), records)
 
 
-def _detection(record: Record, figure: str) -> Value:
+def _detection(record: Json, figure: str) -> Value:
     share, interval, warnings = record[figure], record[f"{figure}_ci95"], _codes([record])
     if share is None or figure != "balanced_accuracy":
         return Value(share, interval, warnings=warnings)

@@ -7,8 +7,8 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.stats import mannwhitneyu
 
+from rvbench.records.schema import Json
 from rvbench.records.statistics import accuracy_interval
-from rvbench.records.store import Record
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class DetectorScores:
         """The share of draws on which the point is both misclassified and accepted."""
         return (self.wrong & (self.alarm <= 0)).mean(1)
 
-    def to_json(self) -> Record:
+    def to_json(self) -> Json:
         return {"wrong": self.wrong.astype(int).tolist(), "alarm": self.alarm.tolist()}
 
 
@@ -63,7 +63,7 @@ def mean_of_two(first: float, first_n: int, second: float, second_n: int) -> tup
     return mean, (float(mean - below), float(mean + above))
 
 
-def detection_fields(clean: DetectorScores, attacked: DetectorScores) -> Record:
+def detection_fields(clean: DetectorScores, attacked: DetectorScores) -> Json:
     """Negatives are all clean images. Positives are the misclassified points of images that were right when clean."""
     right = ~clean.fooled
     positives = attacked.alarm[right & attacked.fooled]
@@ -78,7 +78,7 @@ def detection_fields(clean: DetectorScores, attacked: DetectorScores) -> Record:
         figures["detection_rate"] = detected, accuracy_interval(detected, n_successful)
         figures["balanced_accuracy"] = mean_of_two(detected, n_successful, 1 - false_positives, n)
         figures["auroc"] = area, auroc_interval(area, n_successful, n)
-    fields: Record = {"n_attacked": n_attacked, "n_successful": n_successful}
+    fields: Json = {"n_attacked": n_attacked, "n_successful": n_successful}
     for name in ("balanced_accuracy", "auroc", "detection_rate", "false_positive_rate", "evasion_rate"):
         value, interval = figures.get(name, (None, None))
         fields |= {name: value, f"{name}_ci95": interval and list(interval)}

@@ -3,20 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from rvbench.records.store import Record
+from rvbench.records.schema import LeaderboardRow, RankedRow, ShortDigests, StoredRun
 from rvbench.records.summaries import attack_label, defense_label, worst_case_run
 
 # A figure from other attacks alone may be far too high, so it is ranked apart.
 STRONG_ATTACKS = {"cascade", "autoattack"}
 
 
-def _setting(run: Record) -> tuple:
+def _setting(run: StoredRun) -> tuple:
     return run["dataset"], run["n"], run["provenance"]["data_sha256"], run["norm"], run["eps"]
 
 
-def ranked_rows(runs: Iterable[Record]) -> list[Record]:
+def ranked_rows(runs: Iterable[StoredRun]) -> list[RankedRow]:
     """One row for each model, image set and threat: the worst case over all its stored runs, whatever their seed."""
-    boards: dict[tuple, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    boards: dict[tuple, dict[str, list[StoredRun]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         boards[_setting(run)][run["provenance"]["model_key"]].append(run)
     rows = []
@@ -30,26 +30,30 @@ def ranked_rows(runs: Iterable[Record]) -> list[Record]:
     return rows
 
 
-def _row(runs: list[Record]) -> Record:
+def short_digests(run: StoredRun) -> ShortDigests:
+    return {"model": run["provenance"]["model_key"][:8], "images": run["provenance"]["data_sha256"][:8]}
+
+
+def _row(runs: list[StoredRun]) -> RankedRow:
     runs.sort(key=lambda run: (run["seed"], attack_label(run)))
     by_attack: dict[str, float] = {}
     for run in runs:
         by_attack[attack_label(run)] = min(run["robust_accuracy"], by_attack.get(attack_label(run), 1.0))
     return {
         **worst_case_run(runs),
-        "model": runs[0]["provenance"]["model_key"][:8],
-        "images": runs[0]["provenance"]["data_sha256"][:8],
+        **short_digests(runs[0]),
         "attacks": by_attack,
         "strong": any(attack_label(run) in STRONG_ATTACKS for run in runs),
         "cached": True,
         "runs": runs,
+        "rank": None,
     }
 
 
-def row_names(row: Record) -> set[str]:
+def row_names(row: LeaderboardRow) -> set[str]:
     """What a user may call this row's model."""
     return {defense_label(row), row["model"], f"{defense_label(row)}@{row['model']}"}
 
 
-def board_of(row: Record) -> tuple:
+def board_of(row: LeaderboardRow) -> tuple:
     return row["dataset"], row["n"], row["images"], row["norm"], row["eps"]

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,8 @@ from rvbench.core.progress import say
 
 STORE_VERSION = 1
 
-Record = dict[str, Any]
 
-
-def _checksum(record: Record) -> int:
+def _checksum(record: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(record, sort_keys=True).encode())
 
 
@@ -31,23 +29,24 @@ class Store:
     def path(self, kind: str, key: str, suffix: str = ".json") -> Path | None:
         return self.folder / kind / f"{key[:24]}{suffix}" if self.folder else None
 
-    def write(self, kind: str, key: str, record: Record) -> None:
+    def write(self, kind: str, key: str, record: Mapping[str, Any]) -> None:
         if path := self.path(kind, key):
             with atomic_write(path) as file:
                 stored = {"version": STORE_VERSION, "crc32": _checksum(record), "record": record}
                 file.write(json.dumps(stored, indent=1).encode() + b"\n")
 
-    def read(self, kind: str, key: str) -> Record | None:
+    def read(self, kind: str, key: str) -> Any:
+        """The record, whose fields records/schema.py gives, or None if it is missing or damaged."""
         path = self.path(kind, key)
         return _read(path, "computing it again") if path and path.exists() else None
 
-    def all(self, kind: str) -> Iterator[Record]:
+    def all(self, kind: str) -> Iterator[Any]:
         for path in sorted((self.folder / kind).glob("*.json")) if self.folder else ():
             if record := _read(path, "left out; run its command again"):
                 yield record
 
 
-def _read(path: Path, remedy: str) -> Record | None:
+def _read(path: Path, remedy: str) -> Any:
     try:
         stored = json.loads(path.read_bytes())
         is_newer = stored["version"] > STORE_VERSION

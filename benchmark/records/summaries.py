@@ -1,12 +1,13 @@
 """Stored runs as the records that `--json` prints."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from rvbench.core.errors import Finding
 from rvbench.records.masking_checks import findings_between
 from rvbench.records.outcomes import Outcomes, worst_case
+from rvbench.records.schema import Attacked, Effort, Json, ModelNames, Remark, Robust, StoredRun
 from rvbench.records.statistics import accuracy_interval
-from rvbench.records.store import Record
 
 WORST_CASE = "worst_case"
 
@@ -14,31 +15,47 @@ _INTERNAL = ("outcomes", "provenance", "runs")
 _OF_ONE_ATTACK = ("detector_ignored", "single_draws")  # weaknesses that another attack in the worst case makes up for
 
 
-def robust_outcomes(run: Record) -> Outcomes:
+def remark(finding: Finding) -> Remark:
+    return {"code": finding.code, "message": finding.message}
+
+
+def total_effort(parts: Sequence[Effort], warnings: Sequence[Finding] = ()) -> Effort:
+    """The sum of the parts' costs, with one warning for each code and each note once."""
+    warned = [*map(remark, warnings), *(warning for part in parts for warning in part["warnings"])]
+    return {
+        "forward_passes": sum(part["forward_passes"] for part in parts),
+        "backward_passes": sum(part["backward_passes"] for part in parts),
+        "seconds": sum(part["seconds"] for part in parts),
+        "warnings": list({warning["code"]: warning for warning in warned}.values()),
+        "notes": list({note["message"]: note for part in parts for note in part["notes"]}.values()),
+    }
+
+
+def robust_outcomes(run: StoredRun) -> Outcomes:
     return Outcomes.from_json(run["outcomes"]["robust"])
 
 
-def accuracy_fields(outcomes: Outcomes) -> Record:
+def accuracy_fields(outcomes: Outcomes) -> Robust:
     return {"robust_accuracy": outcomes.accuracy, "ci95": list(accuracy_interval(outcomes.accuracy, len(outcomes)))}
 
 
-def _by_attack(runs: Sequence[Record]) -> dict[str, Outcomes]:
+def _by_attack(runs: Sequence[StoredRun]) -> dict[str, Outcomes]:
     """Attacks at their own settings only, since a variant may have been weakened on purpose."""
     return {run["attack"]: robust_outcomes(run) for run in runs if not run["attack_changes"] and not run["source"]}
 
 
-def worst_case_run(runs: Sequence[Record]) -> Record:
+def worst_case_run(runs: Sequence[StoredRun]) -> StoredRun:
     """The per-sample worst case of runs that share a model, images and a threat."""
     outcomes = worst_case(map(robust_outcomes, runs))
     warnings = {warning["code"]: warning for run in runs for warning in run["warnings"]}
     for code in _OF_ONE_ATTACK:
         if not all(any(warning["code"] == code for warning in run["warnings"]) for run in runs):
             warnings.pop(code, None)
-    warnings |= {sign.code: asdict(sign) for sign in findings_between(_by_attack(runs))}
+    warnings |= {found.code: remark(found) for found in findings_between(_by_attack(runs))}
     return {
         **runs[0],
         **accuracy_fields(outcomes),
-        **{cost: sum(run[cost] for run in runs) for cost in ("forward_passes", "backward_passes", "seconds")},
+        **total_effort(runs),
         "attack": WORST_CASE,
         "attack_changes": {},
         "source": None,
@@ -49,20 +66,24 @@ def worst_case_run(runs: Sequence[Record]) -> Record:
     }
 
 
-def public_fields(record: Record) -> Record:
+def public_fields(record: Mapping[str, Any]) -> Any:
+    """A stored record as it is printed."""
     return {name: value for name, value in record.items() if name not in _INTERNAL}
 
 
-def _labelled(name: str, changes: Record) -> str:
-    listed = ", ".join(f"{setting}={value}" for setting, value in changes.items())
-    return f"{name} ({listed})" if changes else name
+def changes_label(changes: Json) -> str:
+    return ", ".join(f"{setting}={value}" for setting, value in changes.items())
 
 
-def defense_label(record: Record) -> str:
+def labelled(name: str, changes: Json) -> str:
     """The name, with any settings that differ from the profile, so that a variant never passes for the method."""
-    return _labelled(record["defense"], record["defense_changes"])
+    return f"{name} ({changes_label(changes)})" if changes else name
 
 
-def attack_label(record: Record) -> str:
-    label = _labelled(record["attack"], record["attack_changes"])
-    return f"{label} from {record['source']}" if record.get("source") else label
+def defense_label(record: ModelNames) -> str:
+    return labelled(record["defense"], record["defense_changes"])
+
+
+def attack_label(record: Attacked) -> str:
+    label = labelled(record["attack"], record["attack_changes"])
+    return f"{label} from {source}" if (source := record.get("source")) else label

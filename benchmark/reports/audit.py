@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from rvbench.records.store import Record
+from rvbench.records.schema import RunRecord
 from rvbench.records.summaries import WORST_CASE, defense_label
 from rvbench.reports.runs import remarks, run_table, scale, threat_label
 from rvbench.reports.tables import markdown_text, percent
 
 
-def audit_reports(records: Sequence[Record]) -> Iterator[str]:
+def audit_reports(records: Sequence[RunRecord]) -> Iterator[str]:
     """For each model and threat: the attacks, the findings, and plain PGD beside the worst case."""
-    runs: list[Record] = []
+    runs: list[RunRecord] = []
     for record in records:
         runs.append(record)
         if record["attack"] != WORST_CASE:

@@ -1,25 +1,26 @@
 """What `detect` prints."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from rvbench.records.store import Record
-from rvbench.records.summaries import attack_label, defense_label
+from rvbench.records.schema import DetectionRecord
+from rvbench.records.summaries import attack_label, defense_label, labelled
 from rvbench.reports.runs import scale, threat_label
 from rvbench.reports.tables import Table, percent
 
 
-def detector_label(record: Record) -> str:
-    return defense_label({"defense": record["detector"], "defense_changes": record["detector_changes"]})
+def detector_label(record: DetectionRecord) -> str:
+    return labelled(record["detector"], record["detector_changes"])
 
 
-def _figure(record: Record, name: str) -> str:
+def _figure(record: Mapping[str, Any], name: str) -> str:
     value, interval = record[name], record[f"{name}_ci95"]
     if value is None:
         return "no successful examples" if record["n_attacked"] else "no image is right when clean"
     return f"{value:.3f} [{interval[0]:.3f}, {interval[1]:.3f}]" if name == "auroc" else percent(value, interval)
 
 
-def detection_table(records: Sequence[Record]) -> Table:
+def detection_table(records: Sequence[DetectionRecord]) -> Table:
     figures = {
         "balanced_accuracy": "balanced accuracy %",
         "auroc": "AUROC",
@@ -40,4 +41,6 @@ def detection_table(records: Sequence[Record]) -> Table:
         "are set on held-out images, for 5% false positives unless a detector's name says otherwise. Detection counts "
         "the examples that fooled the classifier; wrong and accepted is a share of all attacked images."
     )
-    return Table(caption, ["detector", "threat", "attack", "knows detector", "fooled", *figures.values()], rows)
+    return Table(
+        caption, ["detector", "threat", "attack", "knows detector", "fooled", *figures.values()], rows, records
+    )

@@ -1,10 +1,11 @@
 """What `--dry-run` prints."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from tqdm import tqdm
 
-from rvbench.records.store import Record
+from rvbench.records.schema import PlannedJob, ThreatFields
 from rvbench.reports.runs import scale, threat_label
 from rvbench.reports.tables import Table
 
@@ -13,11 +14,11 @@ def _duration(seconds: float | None) -> str:
     return "unknown" if seconds is None else tqdm.format_interval(max(1, seconds) if seconds else 0)
 
 
-def plan_table(records: Sequence[Record]) -> Table:
+def plan_table(records: Sequence[PlannedJob]) -> Table:
     rows = [
         [
             *(record["job"], record["defense"], record["attack"] or ""),
-            threat_label(record) if record["attack"] else "",
+            threat_label(cast(ThreatFields, record)) if record["attack"] else "",
             f"{record['jobs_done']} of {record['jobs']}",
             _duration(record["estimated_seconds"]),
         ]
@@ -31,4 +32,4 @@ def plan_table(records: Sequence[Record]) -> Table:
         f"{', besides those of unknown length' if None in seconds else ''}. "
         "Attacks are priced as if every image resisted."
     )
-    return Table(caption, ["job", "defense", "attack", "threat", "done", "estimate"], rows)
+    return Table(caption, ["job", "defense", "attack", "threat", "done", "estimate"], rows, records)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from rvbench.records.ranking import board_of
-from rvbench.records.store import Record
+from rvbench.records.schema import Comparison, LeaderboardRow
 from rvbench.records.summaries import defense_label
 from rvbench.reports.runs import threat_label
 from rvbench.reports.tables import Table, percent
@@ -13,11 +13,11 @@ from rvbench.reports.tables import Table, percent
 _UNRANKED = " Rows without a rank have not faced cascade or autoattack, and may be far too high."
 
 
-def leaderboard_tables(rows: Sequence[Record]) -> list[Table]:
+def leaderboard_tables(rows: Sequence[LeaderboardRow]) -> list[Table]:
     return [_board(list(board)) for _, board in groupby(rows, board_of)]
 
 
-def flat_leaderboard(rows: Sequence[Record]) -> Table:
+def flat_leaderboard(rows: Sequence[LeaderboardRow]) -> Table:
     """All boards in one table, for spreadsheets; each row names its images and threat."""
     attacks = _attack_columns(rows)
     header = ["dataset", "images", "n", "threat", "rank", "defense", "model", "profile", "clean", *attacks]
@@ -31,19 +31,19 @@ def flat_leaderboard(rows: Sequence[Record]) -> Table:
         ]
         for row in rows
     ]
-    return Table("", [*header, "worst case", "low", "high", "warnings"], lines)
+    return Table("", [*header, "worst case", "low", "high", "warnings"], lines, rows)
 
 
-def _attack_columns(rows: Sequence[Record]) -> list[str]:
+def _attack_columns(rows: Sequence[LeaderboardRow]) -> list[str]:
     weakest_first = {"fgsm": 0, "pgd": 1}
     return sorted({attack for row in rows for attack in row["attacks"]}, key=lambda a: (weakest_first.get(a, 2), a))
 
 
-def _codes(row: Record) -> str:
+def _codes(row: LeaderboardRow) -> str:
     return ", ".join(warning["code"] for warning in row["warnings"])
 
 
-def _board(rows: list[Record]) -> Table:
+def _board(rows: list[LeaderboardRow]) -> Table:
     attacks, namesakes, first = _attack_columns(rows), Counter(map(defense_label, rows)), rows[0]
     lines = [
         [
@@ -64,8 +64,8 @@ def _board(rows: list[Record]) -> Table:
     return Table(caption, ["rank", "defense", "profile", "clean", *attacks, "worst case", "warnings"], lines)
 
 
-def comparison_table(records: Sequence[Record]) -> Table:
-    def verdict(record: Record) -> str:
+def comparison_table(records: Sequence[Comparison]) -> Table:
+    def verdict(record: Comparison) -> str:
         low, high = record["ci95"]
         return record["first"] if low > 0 else record["second"] if high < 0 else "undecided"
 
@@ -81,4 +81,4 @@ def comparison_table(records: Sequence[Record]) -> Table:
     ]
     header = ["dataset", "n", "threat", "attacks", "clean difference", "robust %", "robust difference", "more robust"]
     caption = f"{records[0]['first']} minus {records[0]['second']}, in points, paired by image, with 95% intervals."
-    return Table(caption, header, rows)
+    return Table(caption, header, rows, records)

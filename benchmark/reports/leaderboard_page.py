@@ -11,7 +11,8 @@ from rvbench.core.files import atomic_write
 from rvbench.papers.experiment import load_papers
 from rvbench.papers.results import Archive, Results
 from rvbench.records.ranking import board_of
-from rvbench.records.store import Record, Store
+from rvbench.records.schema import Json, RankedRow
+from rvbench.records.store import Store
 from rvbench.records.summaries import defense_label
 from rvbench.reports.papers import claims_section
 from rvbench.reports.row_commands import RowCommands
@@ -21,7 +22,7 @@ from rvbench.reports.tables import percent
 TEMPLATE = Path(__file__).with_name("leaderboard.html")
 
 
-def write_page(rows: Sequence[Record], store: Store, path: Path) -> None:
+def write_page(rows: Sequence[RankedRow], store: Store, path: Path) -> None:
     archive = Archive(store)
     commands = RowCommands(archive)
     boards = [_board(list(board), commands) for _, board in groupby(rows, board_of)]
@@ -37,13 +38,12 @@ def write_page(rows: Sequence[Record], store: Store, path: Path) -> None:
         file.write(page.encode(errors="backslashreplace"))
 
 
-def _board(rows: list[Record], commands: RowCommands) -> Record:
+def _board(rows: list[RankedRow], commands: RowCommands) -> Json:
     namesakes = Counter(map(defense_label, rows))
     for_page = [
-        row
+        dict(row)
         | {"label": defense_label(row) + (f"@{row['model']}" if namesakes[defense_label(row)] > 1 else "")}
         | {"commands": commands(row)}
         for row in rows
     ]
-    shared = {name: rows[0][name] for name in ("dataset", "n", "images")}
-    return shared | {"threat": threat_label(rows[0]), "rows": for_page}
+    return {**rows[0], "threat": threat_label(rows[0]), "rows": for_page}

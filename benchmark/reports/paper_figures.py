@@ -14,11 +14,11 @@ from matplotlib.ticker import MaxNLocator
 from rvbench.core.radius import format_eps
 from rvbench.papers.experiment import ATTACKED, Exhibit, TableCell, by_threat
 from rvbench.papers.results import Results, Value
-from rvbench.records.store import Record
+from rvbench.records.schema import Json
 from rvbench.reports.papers import scale_label
 from rvbench.reports.plots import plain, save_figure
 
-Observed = Sequence[tuple[TableCell, Record]]
+Observed = Sequence[tuple[TableCell, Json]]
 
 
 def draw(results: Results, exhibit: Exhibit, path: Path) -> bool:
@@ -127,7 +127,7 @@ def matrices(figure: Figure, results: Results, cells: Sequence[TableCell], obser
     return f"Linf {', '.join(radii)}, under the paper's protocol."
 
 
-def _pictures(stored: Record) -> np.ndarray:
+def _pictures(stored: Json) -> np.ndarray:
     return np.frombuffer(bytes.fromhex(stored["hex"]), np.uint8).reshape(stored["shape"]).transpose(0, 2, 3, 1)
 
 

@@ -1,7 +1,5 @@
 """A paper's tables and claims as text. Published, measured and worst-case figures each have a panel of their own."""
 
-import re
-import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -183,24 +181,10 @@ def _markdown(section: Section) -> list[str]:
 def _latex(section: Section) -> list[str]:
     """It needs only booktabs."""
     blocks = [rf"\{'subsection' if section.lines else 'section'}*{{{latex_text(section.title)}}}"]
-    blocks += [_tabular(part) if isinstance(part, Table) else latex_text(part) for part in section.parts]
+    blocks += [part.latex(narrow=True) if isinstance(part, Table) else latex_text(part) for part in section.parts]
     typed = [latex_text(command).replace("--", "-{}-") for command in section.commands]
     commands = [rf"{{\raggedright\ttfamily\small {command}\par}}" for command in typed]
     return [*blocks, *(["To fill what has not been run:", *commands] if commands else [])]
-
-
-def _tabular(table: Table) -> str:
-    """Cells break into lines, an interval below its value, so that the widest table fits a page."""
-
-    def stacked(text: str) -> str:
-        is_number = re.fullmatch(r"[\d.]+ \[.*\]", text)
-        lines = text.split(" ", 1) if is_number else textwrap.wrap(text, max(13, 110 // len(table.header) - 2))
-        return r"\shortstack[l]{" + r"\\".join(map(latex_text, lines)) + r"\strut}"
-
-    header, *rows = (" & ".join(map(stacked, row)) + r" \\" for row in [table.header, *table.rows])
-    opening = rf"{{\scriptsize\setlength{{\tabcolsep}}{{3pt}}\begin{{tabular}}{{{'l' * len(table.header)}}}"
-    body = [opening, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}}\par\medskip"]
-    return "\n".join([rf"\noindent {latex_text(table.caption)}\par\nopagebreak\smallskip\noindent", *body])
 
 
 _RENDERERS: Mapping[str, Callable[[Section], list[str]]] = {"markdown": _markdown, "latex": _latex}

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from rvbench.core.files import atomic_write
 from rvbench.core.radius import format_eps
-from rvbench.records.store import Record
+from rvbench.records.schema import RunRecord
 from rvbench.records.summaries import attack_label, defense_label
 from rvbench.reports.runs import scale
 
@@ -29,7 +29,7 @@ def save_figure(figure: Figure, path: Path) -> None:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
 
 
-def plot_curves(records: Sequence[Record], path: Path) -> None:
+def plot_curves(records: Sequence[RunRecord], path: Path) -> None:
     """Accuracy against the radius, starting from the clean accuracy at 0."""
     curves = defaultdict(list)
     for record in records:

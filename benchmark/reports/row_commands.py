@@ -5,7 +5,8 @@ from collections import defaultdict
 
 from rvbench.core.radius import format_eps
 from rvbench.papers.results import Archive, fingerprint
-from rvbench.records.store import Record
+from rvbench.records.schema import RankedRow, StoredRun
+from rvbench.records.summaries import attack_label
 
 # The registry would import torch.
 NAMED_DATASETS = ("cifar10", "cifar100", "fashion-mini", "fashion-mnist", "tiny-imagenet")
@@ -19,7 +20,7 @@ class RowCommands:
         self.of_papers = {entry["record"]: entry["command"] for entry in archive.entries.values() if "record" in entry}
         self.detectors = {record["detector"] for record in archive.records.values() if "detector" in record}
 
-    def __call__(self, row: Record) -> list[str]:
+    def __call__(self, row: RankedRow) -> list[str]:
         # A paper may sample its images, and `run` cannot.
         commands = [self.of_papers[key] for key in map(fingerprint, row["runs"]) if key in self.of_papers]
         alike = defaultdict(list)
@@ -31,7 +32,7 @@ class RowCommands:
             commands.append(shlex.join(["rvbench", verb, *words[:2], *chosen, *words[2:]]))
         return list(dict.fromkeys(commands))
 
-    def _words(self, run: Record) -> list[str]:
+    def _words(self, run: StoredRun) -> list[str]:
         """All but the attack."""
         name, source, changes = run["defense"], run["source"], run["defense_changes"]
         is_own, is_guarded = run["provenance"]["defense_settings"] is None, source in self.detectors
@@ -49,13 +50,13 @@ class RowCommands:
         words += ["--dataset", run["dataset"] if run["dataset"] in NAMED_DATASETS else "DATASET"]
         return [*words, "--profile", run["profile"], "--n", str(run["n"]), "--seed", str(run["seed"])]
 
-    def _radii(self, run: Record) -> list[float]:
+    def _radii(self, run: StoredRun) -> list[float]:
         """A run may include the points found at smaller radii."""
         origin, smaller = run["provenance"], run["provenance"]["includes_eps"]
         if smaller is None:
             return [run["eps"]]
         for other in self.archive.runs.get((origin["model_key"], origin["data_sha256"], run["norm"], smaller), ()):
-            if all(other[name] == run[name] for name in ("attack", "attack_changes", "seed", "source")):
+            if (attack_label(other), other["seed"]) == (attack_label(run), run["seed"]):
                 return [*self._radii(other), run["eps"]]
         return [smaller, run["eps"]]
 

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 
 from rvbench.core.radius import format_eps
-from rvbench.records.store import Record
+from rvbench.records.schema import Attacked, RunRecord, Sample, ThreatFields, TrainingRecord, TransferRecord
 from rvbench.records.summaries import attack_label, defense_label
 from rvbench.reports.tables import Table, markdown_text, percent
 
 
-def threat_label(record: Record) -> str:
+def threat_label(record: ThreatFields) -> str:
     return f"{record['norm']} {format_eps(record['eps'])}"
 
 
-def scale(record: Record) -> str:
+def scale(record: Sample) -> str:
     return f"{record['dataset']}, profile {record['profile']}, n = {record['n']}, seed {record['seed']}"
 
 
-def run_table(records: Sequence[Record]) -> Table:
+def run_table(records: Sequence[RunRecord]) -> Table:
     header = ["defense", "attack", "threat", "dataset", "profile", "n", "clean %", "robust %", "seconds"]
     rows = [
         [
@@ -27,10 +27,10 @@ def run_table(records: Sequence[Record]) -> Table:
         ]
         for run in records
     ]
-    return Table(f"Accuracy with 95% intervals; seed {records[0]['seed']}.", header, rows)
+    return Table(f"Accuracy with 95% intervals; seed {records[0]['seed']}.", header, rows, records)
 
 
-def transfer_table(record: Record) -> Table:
+def transfer_table(record: TransferRecord) -> Table:
     average = percent(record["average_transfer_robustness"], record["ci95"])
     caption = (
         f"{defense_label(record)}, {attack_label(record)}, {threat_label(record)} ({scale(record)}): "
@@ -44,7 +44,7 @@ def transfer_table(record: Record) -> Table:
     return Table(caption, ["attacked", *record["members"]], [*rows, clean])
 
 
-def training_table(records: Sequence[Record]) -> Table:
+def training_table(records: Sequence[TrainingRecord]) -> Table:
     rows = [
         [
             *(defense_label(record), record["dataset"], record["profile"], str(record["n"])),
@@ -58,12 +58,12 @@ def training_table(records: Sequence[Record]) -> Table:
     return Table("Test accuracy with 95% intervals.", header, rows)
 
 
-def remarks(records: Sequence[Record]) -> str:
+def remarks(records: Sequence[Attacked]) -> str:
     """Each distinct note and warning once, as a Markdown list."""
     lines = dict.fromkeys(
         f"- {kind} ({markdown_text(defense_label(record))}, {remark['code']}): {markdown_text(remark['message'])}\n"
-        for kind, field in (("Note", "notes"), ("Warning", "warnings"))
+        for kind in ("Note", "Warning")
         for record in records
-        for remark in record[field]
+        for remark in (record["notes"] if kind == "Note" else record["warnings"])
     )
     return "\n" + "".join(lines) if lines else ""

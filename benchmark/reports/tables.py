@@ -1,11 +1,14 @@
 """A table of text as Markdown, LaTeX or CSV. Whatever a user named stays text in each."""
 
-import csv
-import io
 import re
+import textwrap
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tabulate import tabulate
+
+from rvbench.records.frames import to_frame
 
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -47,19 +50,37 @@ class Table:
     caption: str
     header: list[str]
     rows: list[list[str]]
+    records: Sequence[Mapping[str, Any]] = ()  # one for each row; a CSV ends with their numbers
 
     def render(self, table_format: str = "markdown") -> str:
-        if table_format == "csv":
-            output = io.StringIO()
-            csv.writer(output, lineterminator="\n").writerows(map(csv_text, row) for row in [self.header, *self.rows])
-            return output.getvalue().rstrip("\n")
-        escape = latex_text if table_format == "latex" else markdown_text
-        header, *rows = ([escape(cell) for cell in row] for row in [self.header, *self.rows])
-        if table_format == "markdown":
-            return f"{escape(self.caption)}\n\n{tabulate(rows, header, 'github', disable_numparse=True)}"
-        lines = [" & ".join(row) + r" \\" for row in [header, *rows]]
-        opening = [f"% {_one_line(self.caption)}", rf"\begin{{tabular}}{{{'l' * len(header)}}}", r"\toprule"]
-        return "\n".join([*opening, lines[0], r"\midrule", *lines[1:], r"\bottomrule", r"\end{tabular}"])
+        return {"markdown": self.markdown, "latex": self.latex, "csv": self.csv}[table_format]()
+
+    def markdown(self) -> str:
+        header, *rows = (list(map(markdown_text, row)) for row in [self.header, *self.rows])
+        return f"{markdown_text(self.caption)}\n\n{tabulate(rows, header, 'github', disable_numparse=True)}"
+
+    def csv(self) -> str:
+        from pandas import DataFrame
+
+        texts = DataFrame([list(map(csv_text, row)) for row in self.rows], columns=list(map(csv_text, self.header)))
+        numbers = to_frame(self.records).select_dtypes("number").drop(columns=self.header, errors="ignore")
+        return texts.join(numbers).to_csv(index=False, lineterminator="\n").rstrip("\n")
+
+    def latex(self, *, narrow: bool = False) -> str:
+        """It needs only booktabs. A narrow table has its caption above it, and breaks its cells into lines."""
+        cell = self._stacked if narrow else latex_text
+        header, *rows = (" & ".join(map(cell, row)) + r" \\" for row in [self.header, *self.rows])
+        lines = [rf"\begin{{tabular}}{{{'l' * len(self.header)}}}", r"\toprule", header, r"\midrule", *rows]
+        tabular = "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
+        if not narrow:
+            return f"% {_one_line(self.caption)}\n{tabular}"
+        caption = rf"\noindent {latex_text(self.caption)}\par\nopagebreak\smallskip\noindent"
+        return f"{caption}\n" + rf"{{\scriptsize\setlength{{\tabcolsep}}{{3pt}}{tabular}}}\par\medskip"
+
+    def _stacked(self, text: str) -> str:
+        is_number = re.fullmatch(r"[\d.]+ \[.*\]", text)  # its interval goes below it
+        lines = text.split(" ", 1) if is_number else textwrap.wrap(text, max(13, 110 // len(self.header) - 2))
+        return r"\shortstack[l]{" + r"\\".join(map(latex_text, lines)) + r"\strut}"
 
 
 def percent(accuracy: float, interval: list[float] | None = None) -> str:

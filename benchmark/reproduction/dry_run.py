@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rvbench.evaluation.dry_run import plan_work
+from rvbench.evaluation.dry_run import plan_work, planned_job
 from rvbench.papers.experiment import CellSpec
 from rvbench.papers.results import ENTRIES, entry_key
-from rvbench.records.store import Record
+from rvbench.records.schema import PlannedJob
 from rvbench.reproduction.paper_run import PaperRun
 from rvbench.reproduction.table_runner import detections, grid_of, grouped, job_label
 
 
-def planned_records(paper_run: PaperRun, jobs: Sequence[CellSpec]) -> list[Record]:
+def planned_records(paper_run: PaperRun, jobs: Sequence[CellSpec]) -> list[PlannedJob]:
     """As `plan_work` gives them. Transfers, figures and the fitting of detectors have no estimate."""
     jobs = list(dict.fromkeys(jobs))
     trained = [job for job in jobs if not job.detector and job.kind != "size"]
@@ -32,8 +32,8 @@ def planned_records(paper_run: PaperRun, jobs: Sequence[CellSpec]) -> list[Recor
     return [*records, *_detections(paper_run, jobs), *(_unpriced(paper_run, job) for job in rest)]
 
 
-def _detections(paper_run: PaperRun, jobs: Sequence[CellSpec]) -> list[Record]:
-    records: dict[tuple, Record] = {}
+def _detections(paper_run: PaperRun, jobs: Sequence[CellSpec]) -> list[PlannedJob]:
+    records: dict[tuple, PlannedJob] = {}
     for job, *_ in grouped((job for job in jobs if job.kind == "detection"), lambda job: job.strongest):
         for record in detections(paper_run, job, dry_run=True):
             # The classifier's training and the attacks that ignore detectors serve all of them.
@@ -42,9 +42,7 @@ def _detections(paper_run: PaperRun, jobs: Sequence[CellSpec]) -> list[Record]:
     return list(records.values())
 
 
-def _unpriced(paper_run: PaperRun, job: CellSpec) -> Record:
+def _unpriced(paper_run: PaperRun, job: CellSpec) -> PlannedJob:
     done = paper_run.setup(job).store.read(ENTRIES, entry_key(paper_run.paper, paper_run.scale, job)) is not None
-    names = {"job": job.kind, "defense": job_label(job), **paper_run.conditions(job).fields()}
-    threat = {"attack": job.attack, "norm": "linf", "eps": job.eps}
-    work = {name: value if job.attack else None for name, value in threat.items()}
-    return names | work | {"jobs": 1, "jobs_done": int(done), "estimated_seconds": 0.0 if done else None}
+    record = planned_job(job.kind, job_label(job), paper_run.conditions(job), 1, int(done), 0.0 if done else None)
+    return record | {"attack": job.attack, "norm": "linf", "eps": job.eps} if job.attack else record

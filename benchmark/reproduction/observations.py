@@ -18,13 +18,13 @@ from rvbench.defenses.networks.vit import Attention, Patches
 from rvbench.evaluation.failures import PartlyFailed
 from rvbench.evaluation.runner import run_grid
 from rvbench.papers.experiment import CellSpec
-from rvbench.records.store import Record
+from rvbench.records.schema import Json
 from rvbench.reproduction.paper_run import PaperRun
 
 PICTURES = 4
 
 
-def size(paper_run: PaperRun, job: CellSpec) -> Record:
+def size(paper_run: PaperRun, job: CellSpec) -> Json:
     """Of the model, under "", and of each of its parts."""
     recipe = paper_run.recipe(job)
     with seeded("size"):
@@ -37,21 +37,21 @@ def size(paper_run: PaperRun, job: CellSpec) -> Record:
     return sizes
 
 
-def history(paper_run: PaperRun, job: CellSpec) -> Record:
+def history(paper_run: PaperRun, job: CellSpec) -> Json:
     trained = paper_run.trained(job)
     validated = [entry for entry in trained.description["history"] if "validation" in entry]
     curve = {"epochs": [each["epoch"] for each in validated], "accuracy": [each["validation"] for each in validated]}
     return curve | {"eps": trained.defense.train_eps}
 
 
-def saliency(paper_run: PaperRun, job: CellSpec) -> Record:
+def saliency(paper_run: PaperRun, job: CellSpec) -> Json:
     model, x, eps = _masked_ensemble_and_pairs(paper_run, job)
     maps = {"grad_cam": guided_grad_cam(model.guide, x), "backpropagation": model.guide.guided_backpropagation(x)}
     scaled = {name: each / each.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-12) for name, each in maps.items()}
     return {"eps": eps, "images": _pixels(x), **{name: _pixels(0.5 + each / 2) for name, each in scaled.items()}}
 
 
-def reconstruction(paper_run: PaperRun, job: CellSpec) -> Record:
+def reconstruction(paper_run: PaperRun, job: CellSpec) -> Json:
     model, pairs, eps = _masked_ensemble_and_pairs(paper_run, job)
     x, patches = pairs.chunk(2)[1], model.patches
     with seeded("reconstruction"):
@@ -72,7 +72,7 @@ def joined(patches: Patches, pieces: Tensor, like: Tensor) -> Tensor:
     return whole[..., : like.shape[2], : like.shape[3]]
 
 
-def detector_space(paper_run: PaperRun, job: CellSpec) -> Record:
+def detector_space(paper_run: PaperRun, job: CellSpec) -> Json:
     """Up to 200 clean images, and those of their examples that fool the classifier."""
     setup, conditions = paper_run.setup(job), paper_run.conditions(job, 200)
     guard: Any = guarded_classifier(paper_run.detection_setup(job), job.defense, job.detector)
@@ -87,7 +87,7 @@ def detector_space(paper_run: PaperRun, job: CellSpec) -> Record:
     return {"clean": len(x), "points": _embedded(vectors)}
 
 
-def member_space(paper_run: PaperRun, job: CellSpec) -> Record:
+def member_space(paper_run: PaperRun, job: CellSpec) -> Json:
     """Up to 2,000 feature vectors, member by member, before and after the projector."""
     model: Any = paper_run.trained(job).model
     x, y = paper_run.conditions(job, 2000 // len(model.members)).images[:]
@@ -104,7 +104,7 @@ def _masked_ensemble_and_pairs(paper_run: PaperRun, job: CellSpec) -> tuple[Any,
     return trained.model, pairs.detach(), trained.defense.train_eps
 
 
-def _pixels(images: Tensor) -> Record:
+def _pixels(images: Tensor) -> Json:
     return {"shape": list(images.shape), "hex": images.clamp(0, 1).mul(255).round().byte().numpy().tobytes().hex()}
 
 
@@ -115,6 +115,6 @@ def _embedded(vectors: Tensor) -> list[list[float]]:
     return tsne.fit_transform(vectors.detach().numpy()).astype(float).round(2).tolist()
 
 
-OBSERVATIONS: dict[str, Callable[[PaperRun, CellSpec], Record]] = {
+OBSERVATIONS: dict[str, Callable[[PaperRun, CellSpec], Json]] = {
     observe.__name__: observe for observe in (size, history, saliency, reconstruction, detector_space, member_space)
 }

@@ -15,8 +15,8 @@ from rvbench.evaluation.scheduler import Scheduler
 from rvbench.evaluation.transfer import Transfer, TransferReport
 from rvbench.papers.experiment import ATTACKED, STRONGEST, CellSpec, Exhibit
 from rvbench.papers.results import fingerprint, write_entry
-from rvbench.records.store import Record
-from rvbench.records.summaries import defense_label
+from rvbench.records.schema import Json
+from rvbench.records.summaries import labelled
 from rvbench.reproduction.observations import OBSERVATIONS
 from rvbench.reproduction.paper_run import PaperRun
 
@@ -29,7 +29,7 @@ def grouped(jobs: Iterable[CellSpec], key: Callable[[CellSpec], Any]) -> list[li
 
 
 def job_label(job: CellSpec) -> str:
-    method = defense_label({"defense": job.detector or job.defense, "defense_changes": dict(job.settings)})
+    method = labelled(job.detector or job.defense, dict(job.settings))
     return f"{method} on {job.dataset}"
 
 
@@ -39,7 +39,7 @@ def grid_of(paper_run: PaperRun, jobs: Sequence[CellSpec]) -> Grid:
     return Grid([paper_run.model(jobs[0])], attacks, [Threat("linf", jobs[0].eps)], paper_run.conditions(jobs[0]))
 
 
-def detections(paper_run: PaperRun, job: CellSpec, *, dry_run: bool = False) -> list[Record]:
+def detections(paper_run: PaperRun, job: CellSpec, *, dry_run: bool = False) -> list[Any]:
     """Under all the paper's attacks on detectors, so that the attacker who may use them is the same in each table."""
     cells = (cell for exhibit in paper_run.paper.exhibits.values() for cell in exhibit.cells(paper_run.scale))
     names = list(dict.fromkeys(cell.spec.attack for cell in cells if cell.spec.kind == "detection"))
@@ -95,7 +95,7 @@ class TableRunner:
         for job in jobs:
             self._link(job, {"record": fingerprint(_origin(printed[job.attack], stored))})
 
-    def _link(self, job: CellSpec, contents: Record) -> None:
+    def _link(self, job: CellSpec, contents: Json) -> None:
         paper, scale = self.paper_run.paper, self.paper_run.scale
         write_entry(self.paper_run.setup(job).store, paper, scale, job, paper.command(self.exhibit, scale), contents)
 
@@ -112,7 +112,7 @@ class TableRunner:
             self.failures.append(Failure(self._what(job), error))
 
 
-def _origin(printed: Record, stored: Sequence[Record]) -> Record:
+def _origin(printed: Json, stored: Sequence[Json]) -> Json:
     """The stored record behind one of `detect`, which leaves out the readings and may have renamed it."""
     names = {"cached", "profile", *(name for name in printed if name.endswith("_changes"))}
     same = [record for record in stored if all(record.get(key) == printed[key] for key in printed.keys() - names)]

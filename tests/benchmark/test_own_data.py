@@ -122,7 +122,7 @@ def test_rounding_noise_is_clipped():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (((X - 0.5) / 0.25, Y), "look normalised.*--mean"),
+        (((X - 0.5) / 0.25, Y), "look normalised.*`mean`"),
         ((X * 2 - 1, Y), "look normalised"),
         (torch_data.TensorDataset((X - 0.5) / 0.25, Y), "look normalised"),
         ((X * 255, Y), "divide them by 255"),

@@ -1,0 +1,83 @@
+"""What every public function does for its caller: show its keywords, check them, and name them in messages."""
+
+import inspect
+import os
+import re
+import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import MISSING, fields
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar, get_args
+
+from rvbench.core.errors import UserError, unknown_name
+
+Location = str | os.PathLike[str]
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
+
+# Messages are written with flags. They keep them where the command line has set this.
+in_shell = ContextVar("in_shell", default=False)
+
+_KEYWORDS = {"set": "settings", "model-arg": "model_args", "format": "table_format"}
+_VALUE = r"[A-Z]{2,}[\w.:]*(?<![.:])|\d[\d/:.,]*(?<![.,:])|auto|cpu|cuda|linf|l\d"
+# A command in backticks and a name in quotes are matched first, so that they stay as they are.
+_FLAG = re.compile(rf"`[^`]*`|'[^' ]*'|(?<![\w/-])--(?!nproc)([a-z\d][a-z-]*)(?: (?:([\w.]+)=(\w+)|({_VALUE})\b))?")
+
+
+class UnknownKeyword(UserError, TypeError):
+    """It is also a TypeError, which is what Python itself would raise."""
+
+
+def with_keywords(message: str) -> str:
+    """The message as a Python caller needs it: "Give --data-dir DIR" becomes "Give data_dir=DIR"."""
+
+    def rewritten(match: re.Match[str]) -> str:
+        flag, key, setting, value = match.groups()
+        if not flag or in_shell.get():
+            return match[0]
+        keyword = _KEYWORDS.get(flag, flag.replace("-", "_"))
+        if key:
+            return f'{keyword}={{"{key}": {setting}}}'
+        is_bare = value and re.fullmatch(r"[A-Z]+|[\d./]+", value)
+        return f"{keyword}={value}" if is_bare else f'{keyword}="{value}"' if value else f"`{keyword}`"
+
+    return _FLAG.sub(rewritten, message)
+
+
+def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """For a function that may end in `**options: Unpack[SomeOptions]`. `help` then lists those options too."""
+    signature = inspect.signature(function)
+    parameters, shared = dict(signature.parameters), {}
+    if options := parameters.pop("options", None):
+        shared = _shared_defaults()
+        for name, kind in get_args(options.annotation)[0].__annotations__.items():
+            parameters[name] = inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=shared[name], annotation=kind
+            )
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
+        for name in [name for name in keywords if name not in parameters]:
+            if name not in shared:
+                raise UnknownKeyword(unknown_name(f"keyword of {function.__name__}:", name, parameters))
+            warnings.warn(f"The keyword {name} does not apply to {function.__name__}, so it is ignored.", stacklevel=2)
+            del keywords[name]
+        try:
+            returned = function(*arguments, **keywords)
+        except UserError as error:
+            error.args = (with_keywords(str(error)),)
+            raise
+        for record in returned if isinstance(returned, list) else ():
+            if "warnings" in record:
+                record["warnings"] = [each | {"message": with_keywords(each["message"])} for each in record["warnings"]]
+        return returned
+
+    call.__signature__ = signature.replace(parameters=list(parameters.values()))  # type: ignore[attr-defined]
+    return call
+
+
+def _shared_defaults() -> dict[str, Any]:
+    from rvbench.catalogue.setup import Setup  # needs torch, which reading stored results does not
+
+    return {field.name: {} if field.default is MISSING else field.default for field in fields(Setup)}

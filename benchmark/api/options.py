@@ -1,0 +1,59 @@
+"""The keywords that several library calls take. `Setup` holds their defaults, and each is also a flag."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+import torch
+
+from rvbench.api.keywords import Location
+
+
+class MachineOptions(TypedDict, total=False):
+    data_dir: Location | None
+    device: str | torch.device
+
+
+class DataOptions(MachineOptions, total=False):
+    dataset: Location
+    resize: str | int | None
+    profile: str
+    settings: Mapping[str, Any]
+
+
+class BatchOptions(TypedDict, total=False):
+    seed: int
+    batch_size: int | None
+
+
+class WorkerOptions(TypedDict, total=False):
+    no_train: bool
+    workers: int | None
+    ray_address: str | None
+
+
+class TrainOptions(DataOptions, BatchOptions):
+    pass
+
+
+class ReproduceOptions(MachineOptions, BatchOptions, WorkerOptions):
+    pass
+
+
+class LoadOptions(DataOptions, total=False):
+    no_train: bool
+    weights: Location | Sequence[Location] | None
+
+
+class LoadDetectorOptions(LoadOptions, WorkerOptions):
+    pass
+
+
+class DetectOptions(LoadDetectorOptions, BatchOptions, total=False):
+    n: int | None
+    results: Location | None
+
+
+class ModelOptions(DetectOptions, total=False):
+    model_args: Mapping[str, Any]
+    mean: Sequence[float] | None
+    std: Sequence[float] | None

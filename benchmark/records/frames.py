@@ -1,0 +1,35 @@
+"""Records as a pandas table."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from rvbench.records.summaries import changes_label, public_fields
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+def to_frame(records: Iterable[Mapping[str, Any]]) -> "DataFrame":
+    """One row for each record, with columns named as in the JSON.
+
+    An interval such as `ci95` becomes `ci95_low` and `ci95_high`. Warnings and notes become their codes, and changed
+    settings become text such as "steps=3", so that rows can be grouped by them.
+    """
+    import pandas
+
+    return pandas.DataFrame([dict(_columns(public_fields(record))) for record in records])
+
+
+def _columns(record: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in record.items():
+        if name.endswith("ci95") and name != "matrix_ci95":
+            yield from zip((f"{name}_low", f"{name}_high"), value or (math.nan, math.nan), strict=True)
+        elif name in ("warnings", "notes"):
+            yield name, ", ".join(dict.fromkeys(remark["code"] for remark in value))
+        elif name.endswith("_changes"):
+            yield name, changes_label(value)
+        elif name == "attacks" and isinstance(value, dict):
+            yield from ((f"attacks.{attack}", accuracy) for attack, accuracy in value.items())
+        else:
+            yield name, math.nan if value is None and f"{name}_ci95" in record else value

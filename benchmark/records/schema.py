@@ -1,0 +1,175 @@
+"""The fields of each kind of record. docs/commands.md says what they mean, and docs/formats.md how they are stored."""
+
+from typing import Any, NotRequired, TypedDict
+
+Json = dict[str, Any]  # settings, the data of a figure, and whatever else has no fixed fields
+Interval = list[float]  # [low, high], at 95%
+
+
+class Remark(TypedDict):
+    code: str
+    message: str
+
+
+class Sample(TypedDict):
+    dataset: str
+    profile: str
+    n: int
+    seed: int
+
+
+class ModelNames(Sample):
+    defense: str
+    defense_changes: Json
+
+
+class ThreatFields(TypedDict):
+    norm: str
+    eps: float
+
+
+class Clean(TypedDict):
+    clean_accuracy: float
+    clean_ci95: Interval
+
+
+class Robust(TypedDict):
+    robust_accuracy: float
+    ci95: Interval
+
+
+class Effort(TypedDict):
+    forward_passes: int
+    backward_passes: int
+    seconds: float
+    warnings: list[Remark]
+    notes: list[Remark]
+
+
+class AttackNames(ModelNames, ThreatFields):
+    attack: str
+    attack_changes: Json
+
+
+class RunNames(AttackNames):
+    source: str | None
+
+
+class Attacked(AttackNames, Effort):
+    """What runs, transfers and detections share. `cached` is printed but not stored."""
+
+    cached: NotRequired[bool]
+
+
+class RunRecord(RunNames, Attacked, Clean, Robust):
+    pass
+
+
+class ShortDigests(TypedDict):
+    model: str
+    images: str
+
+
+class LeaderboardRow(RunRecord, ShortDigests):
+    rank: int | None
+    strong: bool
+    attacks: dict[str, float]
+
+
+class TransferRecord(Attacked):
+    ensemble: str
+    members: list[str]
+    matrix: list[list[float]]
+    matrix_ci95: list[list[Interval]]
+    average_transfer_robustness: float
+    ci95: Interval
+    member_clean_accuracy: list[float]
+
+
+class DetectionRecord(Attacked):
+    """A figure is None where there was no image to measure it on."""
+
+    detector: str
+    detector_changes: Json
+    aware: bool
+    n_attacked: int
+    n_successful: int
+    balanced_accuracy: float | None
+    balanced_accuracy_ci95: Interval | None
+    auroc: float | None
+    auroc_ci95: Interval | None
+    detection_rate: float | None
+    detection_rate_ci95: Interval | None
+    false_positive_rate: float
+    false_positive_rate_ci95: Interval
+    evasion_rate: float | None
+    evasion_rate_ci95: Interval | None
+
+
+class TrainingRecord(ModelNames, Clean):
+    seconds: float
+    weights: str
+    cached: bool
+
+
+class Comparison(ThreatFields):
+    first: str
+    second: str
+    attacks: list[str]
+    dataset: str
+    n: int
+    robust_accuracies: list[float]
+    difference: float
+    ci95: Interval
+    clean_accuracies: list[float]
+    clean_difference: float
+    clean_ci95: Interval
+
+
+class PlannedJob(Sample):
+    """One line of a dry run. A training has no attack or threat."""
+
+    job: str
+    defense: str
+    attack: str | None
+    norm: str | None
+    eps: float | None
+    jobs: int
+    jobs_done: int
+    estimated_seconds: float | None
+
+
+class PaperReport(TypedDict):
+    paper: str
+    profile: str
+    n: int
+    settings: dict[str, str]
+    report: str
+
+
+class RegistryEntry(TypedDict):
+    kind: str
+    name: str
+    summary: str
+    citation: NotRequired[str]  # a dataset has neither of these two
+    settings: NotRequired[Json]
+
+
+class StoredRun(RunRecord):
+    outcomes: dict[str, Json]  # under "clean" and "robust"
+    provenance: NotRequired[Json]  # only where there is a store
+
+
+class RankedRow(LeaderboardRow, StoredRun):
+    runs: list[StoredRun]
+
+
+class StoredTransfer(TransferRecord):
+    outcomes: list[list[Json]]  # by the member attacked, then by the member tested
+    provenance: Json
+
+
+class StoredShard(Effort):
+    outcomes: Json
+    new_rows: list[int]  # the images whose point this shard found
+    hardware: NotRequired[str]
