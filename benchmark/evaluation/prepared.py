@@ -15,6 +15,7 @@ from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.data.images import Images
 from rvbench.evaluation.inspection import accuracy_findings, inspect_model
+from rvbench.evaluation.labels import label_findings
 from rvbench.evaluation.shards import clean_outcomes, hardware, within_memory
 from rvbench.models.identity import model_key
 from rvbench.models.named import NamedModel, in_evaluation, tensors_of
@@ -33,6 +34,7 @@ class Conditions:
     seed: int
     device: torch.device
     batch_size: int | None = None
+    named_classes: int = 0  # how many classes were numbered by sorting their names
 
     @property
     def starting_batch_size(self) -> int:
@@ -76,7 +78,8 @@ class PreparedModel:
 
     def warnings(self) -> list[Finding]:
         n, recorded = len(self.clean), self.named.recorded_accuracy
-        return self.findings + accuracy_findings(self.clean.accuracy, n, self.target.num_classes, recorded)
+        labels = label_findings(self.conditions.named_classes, self.target.num_classes)
+        return self.findings + labels + accuracy_findings(self.clean.accuracy, n, self.target.num_classes, recorded)
 
     def names(self) -> ModelNames:
         return {"defense": self.named.name, "defense_changes": self.named.changes, **self.conditions.fields()}
