@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from helpers import DEBIAN, ROOT, SHARED, cli, cli_json
-from rvbench import load_defense
+from rvbench import evaluate, load_defense
 from rvbench.core.fingerprint import tensor_digest
 from rvbench.data import open_dataset
 from rvbench.defenses import defenses
@@ -35,7 +35,14 @@ def test_every_defense_faced_every_attack(eps):
     assert all(list(row["attacks"]) == ["cascade", "fgsm", "pgd"] for row in rows)
 
 
-def test_cascade_is_never_weaker_than_pgd():
+@pytest.mark.parametrize(("name", "eps"), [("standard", 8 / 255), ("pgd_at", 0.1)])
+def test_cascade_is_never_weaker_than_pgd(name, eps):
+    model, images = load_defense(name), open_dataset("fashion-mini").test[:48]
+    cascade, pgd = (evaluate(model, images, attack, eps).robust for attack in ("cascade", "pgd"))
+    assert pgd.any() and not (cascade & ~pgd).any()
+
+
+def test_no_record_has_cascade_weaker_than_pgd():
     rows = cli_json("leaderboard", "--results", BOARD)
     assert len(rows) == 2 * len(defenses.names())
     assert [row["defense"] for row in rows if row["attacks"]["cascade"] > row["attacks"]["pgd"]] == []

@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from masking import MASKS, Noisy, Wrapped
@@ -6,9 +9,27 @@ from torch import nn
 import rvbench
 from helpers import Linear, linear_problem
 from rvbench.attacks.cascade.repair import Repair
+from rvbench.attacks.cascade.state import SearchState
+from rvbench.attacks.cascade.views import bfloat16_view
 from rvbench.attacks.fast_copy import fast_copy
+from rvbench.core.fingerprint import tensor_digest
 from rvbench.core.model import Guarded
 from rvbench.core.target import Target
+from rvbench.core.threat import Threat
+from rvbench.data import open_dataset
+from rvbench.models.named import tensors_of
+
+AUTOATTACK = json.loads(Path(__file__).with_name("autoattack_survivors.json").read_text())
+
+
+@pytest.mark.parametrize("theirs", AUTOATTACK, ids=lambda case: f"{case['defense']}-{case['norm']}")
+def test_breaks_every_image_that_autoattack_breaks_on_a_real_network(theirs):
+    model, images = rvbench.load_defense(theirs["defense"]), open_dataset("fashion-mini").test[: theirs["n"]]
+    assert tensor_digest(tensors_of(model)) == theirs["weights_sha256"], "Run autoattack_survivors.py again."
+    result = rvbench.evaluate(model, images, "cascade", theirs["eps"], norm=theirs["norm"])
+    survivors = set(result.robust.nonzero().flatten().tolist())
+    assert survivors <= set(theirs["robust"])
+    assert len(survivors) >= len(theirs["robust"]) - 2 > 0
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -151,3 +172,31 @@ def test_the_fast_copy_gives_the_same_logits(build, norms_left):
     torch.testing.assert_close(fast(x), before)
     assert sum(isinstance(module, nn.BatchNorm2d) for module in fast.model.modules()) == norms_left
     assert torch.equal(model(x), before)
+
+
+@pytest.fixture
+def bfloat16_pays(monkeypatch):
+    """Any processor can compute in bfloat16, if slowly."""
+    monkeypatch.setattr("rvbench.attacks.fast_copy.has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr("rvbench.attacks.fast_copy._BFLOAT16_PAYS_FROM", 0)
+
+
+def test_searching_in_bfloat16_is_still_exact(bfloat16_pays):
+    model, x, y = linear_problem(n=150)
+    passes = []
+    model.register_forward_hook(lambda module, inputs, output: passes.append(output.dtype))
+    assert torch.equal(rvbench.evaluate(model, (x, y), eps=0.03).robust, model.exactly_robust(x, y, 0.03))
+    assert passes.count(torch.bfloat16) > 10  # more than the few that decide whether to use it
+
+
+def test_bfloat16_is_not_used_where_its_rounding_hides_the_radius(bfloat16_pays):
+    model, x, y = linear_problem(n=24)
+    assert bfloat16_view(Target(model), x, y, Threat("linf", 0.001), 1.0) is None
+
+
+def test_a_success_in_bfloat16_counts_only_if_the_real_model_agrees(bfloat16_pays):
+    model, x, y = linear_problem(n=24)
+    target, threat = Target(model), Threat("linf", 0.03)
+    state, view = SearchState(target, x, y, threat), bfloat16_view(target, x, y, threat, 1.0)
+    state.offer(torch.arange(24), x, torch.full((24,), view.error / 2), view)
+    assert view.error / 2 > state.stop_above and state.is_active.all()

@@ -15,8 +15,8 @@ from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
 RADII = {"linf": 0.02, "l2": 0.1}
-# These aim elsewhere, or see no gradient, so they need not find the optimum.
-INEXACT = {"ll_fgsm", "imitation", "square", "window_search"}
+# These take one step from a random start, or see no gradient, so they need only break this share of what can be broken.
+LEAST_SHARE = {"ll_fgsm": 0.45, "imitation": 0.33, "window_search": 0.85}
 BRIEF = {"a3": {"trials": 3, "passes": 30}}
 
 
@@ -26,14 +26,17 @@ BRIEF = {"a3": {"trials": 3, "passes": 30}}
 )
 def test_two_classes_give_the_closed_form(name, norm):
     model, x, y = linear_problem(2, n=40)
+    if name == "square":  # the authors' windows never reach the last row or column, so these must not matter
+        model.weight.data.view(2, 6, 6)[:, -1] = model.weight.data.view(2, 6, 6)[:, :, -1] = 0
+        y = model(x).argmax(1)
     exact = model.exactly_robust(x, y, RADII[norm], norm)
     assert 0 < exact.sum() < len(x)
     result = rvbench.evaluate(model, (x, y), name, RADII[norm], norm=norm, profile="quick", settings=BRIEF.get(name))
     assert Threat(norm, RADII[norm]).contains(result.x_adv, x).all()
     assert torch.equal(model(result.x_adv).argmax(1) == y, result.robust)
-    if name in INEXACT:
+    if name in LEAST_SHARE:
         assert result.robust[exact].all()
-        assert result.robust.sum() < len(x)
+        assert (~result.robust).sum() >= LEAST_SHARE[name] * (~exact).sum()
     else:
         assert torch.equal(result.robust, exact)
 

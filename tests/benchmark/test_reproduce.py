@@ -66,6 +66,40 @@ def test_a_table_is_planned_run_under_its_protocol_and_resumed(tmp_path):
     assert stored == {file: file.stat().st_mtime_ns for file in (tmp_path / "results").rglob("*.json")}
 
 
+DETECTION_PAPER = """
+title = "A detector"
+protocol = ""
+images = { quick = 8 }
+random_images = false
+attack_settings = { orthogonal_pgd = { steps = 2 } }
+claims = []
+defaults = { kind = "detection", dataset = "cifar10", defense = "standard", eps = "8/255" }
+
+[[exhibits]]
+name = "Table 1"
+title = "Detection"
+turn = 1
+figure = "auroc"
+rows = [{ label = "mae_det", detector = "mae_det" }]
+columns = [{ label = "fgsm", attack = "fgsm" }, { label = "pgd", attack = "pgd" }]
+"""
+
+
+def test_a_detection_table_shows_what_detect_measures(tmp_path, monkeypatch):
+    """The paper's own table takes minutes, so this one has cheaper attacks and a detector that is shipped."""
+    (tmp_path / "mae.toml").write_text(DETECTION_PAPER)
+    monkeypatch.setattr("rvbench.papers.experiment.FOLDER", tmp_path)
+    monkeypatch.setattr("rvbench.papers.experiment.Paper.published", lambda paper, exhibit: {})
+    printed = cli("reproduce", "mae", "--profile", "quick", "--format", "csv")
+    assert printed.exit_code == 0, printed.stderr
+    shown = [float(line["value"]) for line in csv.DictReader(io.StringIO(printed.stdout))]
+    flags = "--attack", "fgsm,pgd", "--eps", "8/255", "--n", 8, "--set", "orthogonal_pgd.steps=2"
+    records = cli_json("detect", "--detector", "mae_det", *flags)
+    assert [(record["aware"], record["cached"]) for record in records] == [(False, True), (False, True), (True, True)]
+    assert shown == pytest.approx([100 * record["auroc"] for record in records], abs=0.01)
+    assert len(set(shown)) == 3, "The attacks must score differently, or cells could be swapped unnoticed."
+
+
 def test_a_missing_model_fails_its_own_figure_only(tmp_path):
     result = cli("reproduce", "mae", "--table", "1", "--figure", "1,5", "--profile", "quick", "--no-train")
     assert result.exit_code == 2 and "Figure 5" in result.stderr and "no weights of mae_ens" in result.stderr
