@@ -2,7 +2,6 @@
 
 DEFAULT_DATASET = "fashion-mini"
 DEFAULT_ATTACK = "cascade"
-DEFAULT_EPS = {"linf": 8 / 255, "l2": 0.5}
 
 # Test images where --n is not given; a smaller test set is used whole.
 RUN_IMAGES = {"quick": 128, "small": 1000, "medium": 1000, "paper": 10_000}

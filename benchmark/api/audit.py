@@ -1,7 +1,6 @@
+import math
 from dataclasses import replace
 from typing import Unpack
-
-import torch
 
 from rvbench.api.keywords import public
 from rvbench.api.options import ModelOptions
@@ -9,6 +8,7 @@ from rvbench.attacks.pgd import PGD
 from rvbench.catalogue.methods import configure, trained_defense
 from rvbench.catalogue.setup import Names, Radii, Setup, as_list, name_list, threats_of
 from rvbench.core.errors import UserError
+from rvbench.core.norms import NORMS
 from rvbench.core.threat import Threat
 from rvbench.defaults import AUDIT_IMAGES
 from rvbench.evaluation.cells import NamedAttack
@@ -79,6 +79,6 @@ def audit(
 
 def _wider(threat: Threat, shape: tuple[int, ...]) -> list[Threat]:
     """A radius at which any classifier should be falling, and one that reaches every image."""
-    everything = 0.999 if threat.norm == "linf" else torch.Size(shape).numel() ** 0.5
+    everything = NORMS[threat.norm].widest_eps(math.prod(shape))
     wide = min(max(4 * threat.eps, 0.4 * everything), (threat.eps + everything) / 2)
     return [Threat(threat.norm, eps) for eps in (wide, everything) if eps > threat.eps]

@@ -16,6 +16,7 @@ from rvbench.defenses import defenses, recipes
 from rvbench.defenses.detectors import detectors
 from rvbench.defenses.detectors.base import GuardedClassifier, threshold_rank
 from rvbench.defenses.detectors.fitting import DetectorRecipe
+from rvbench.evaluation.cells import require_norms
 from rvbench.evaluation.detection import DetectionSetup, plan_detection, run_detection
 from rvbench.evaluation.failures import Failure, PartlyFailed
 from rvbench.evaluation.scheduler import PendingModel, Scheduler
@@ -33,6 +34,7 @@ def run_detectors(
     unaware, aware = (
         [named_attack(name, setup.profile, settings[name]) for name in group] for group in (attack_names, AWARE_ATTACKS)
     )
+    require_norms([*unaware, *aware], threats)
     classifier = _classifier(setup, defense, settings[defense])
     detection = DetectionSetup(classifier, unaware, aware, setup.conditions(DETECT_IMAGES))
     if dry_run:

@@ -12,10 +12,11 @@ import torch
 from rvbench.core.devices import pick_device
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.method import PROFILES
+from rvbench.core.norms import NORMS
 from rvbench.core.radius import parse_eps, parse_norm
 from rvbench.core.threat import Threat
 from rvbench.data import Dataset, open_dataset
-from rvbench.defaults import DEFAULT_DATASET, DEFAULT_EPS, default_profile
+from rvbench.defaults import DEFAULT_DATASET, default_profile
 from rvbench.defenses.weight_files import read_weights
 from rvbench.evaluation.prepared import Conditions
 from rvbench.execution.workers import Workers
@@ -47,7 +48,7 @@ def name_list(names: Names | None) -> list[str]:
 
 def threats_of(eps: Radii | None, norm: str) -> list[Threat]:
     norm = parse_norm(norm)
-    typed = [DEFAULT_EPS[norm]] if eps is None else split_commas(as_list(eps))
+    typed = [NORMS[norm].default_eps] if eps is None else split_commas(as_list(eps))
     if not typed:
         raise UserError("No radius was given. Write --eps like 8/255 or 0.031.")
     return [Threat(norm, radius) for radius in sorted({parse_eps(value, norm) for value in typed})]

@@ -1,7 +1,9 @@
 """One figure of a table: a model under one attack and threat, put together from its shards."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from itertools import product
 
 import torch
 from safetensors import SafetensorError
@@ -36,6 +38,11 @@ class NamedAttack:
     def identity(self) -> list:
         """A plug-in's author may forget to raise its version, so its source counts too."""
         return [self.name, self.attack.version, self.attack.keyed_settings(), source_digests({type(self.attack)})]
+
+
+def require_norms(attacks: Sequence[NamedAttack], threats: Sequence[Threat]) -> None:
+    for named, threat in product(attacks, threats):
+        named.attack.require_norm(named.name, threat.norm)
 
 
 @dataclass

@@ -6,7 +6,7 @@ from functools import partial
 
 from rvbench.core.errors import UserError
 from rvbench.core.threat import Threat
-from rvbench.evaluation.cells import Cell, NamedAttack
+from rvbench.evaluation.cells import Cell, NamedAttack, require_norms
 from rvbench.evaluation.failures import Failure
 from rvbench.evaluation.prepared import Conditions, PreparedModel
 from rvbench.evaluation.scheduler import PendingModel, Scheduler
@@ -45,6 +45,9 @@ class Grid:
     conditions: Conditions
     source: NamedModel | PendingModel | None = None  # the model that points are crafted on, if it is another
     keep_points: bool = False
+
+    def __post_init__(self) -> None:
+        require_norms(self.attacks, self.threats)
 
     @property
     def radii(self) -> list[Threat]:

@@ -15,7 +15,7 @@ from rvbench.core.model import Ensemble
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger
 from rvbench.core.threat import Threat
-from rvbench.evaluation.cells import JUDGE_VERSION, NamedAttack
+from rvbench.evaluation.cells import JUDGE_VERSION, NamedAttack, require_norms
 from rvbench.evaluation.failures import Failure
 from rvbench.evaluation.judge import judge
 from rvbench.evaluation.prepared import Conditions, PreparedModel
@@ -62,6 +62,9 @@ class Transfer:
     attacks: Sequence[NamedAttack]
     threats: Sequence[Threat]
     conditions: Conditions
+
+    def __post_init__(self) -> None:
+        require_norms(self.attacks, self.threats)
 
     def add_to(self, scheduler: Scheduler) -> TransferReport:
         """The report is complete once the scheduler has run."""

@@ -199,3 +199,12 @@ def test_a_record_holds_what_is_needed_to_trust_it(tmp_path):
     assert record["provenance"]["attack_settings"]["steps"] == 20
     assert record["provenance"]["versions"]["torch"] == torch.__version__.partition("+")[0]
     assert {"weights_sha256", "data_sha256", "hardware", "defense_settings"} <= set(record["provenance"])
+
+
+@pytest.mark.parametrize(
+    "command", [("run", "--defense", "acn"), ("transfer", "--ensemble", "acn"), ("detect", "--detector", "odds")]
+)
+def test_an_attack_that_lacks_the_norm_is_refused_before_any_training(command, monkeypatch, tmp_path):
+    monkeypatch.setattr("rvbench.attacks.fgsm.FGSM.norms", ("linf",))
+    said = refusal(*command, "--attack", "fgsm", "--norm", "l2", "--set", "epochs=1")
+    assert "fgsm works in linf, but the threat is l2" in said and not (tmp_path / "cache").exists()
