@@ -22,7 +22,7 @@ from rvbench.defenses.training.stage import Stage
 from rvbench.defenses.training.validation import accuracy
 
 # Without both, a detector of natural images stays at chance against small radii.
-WHITENED = {"whiten": True, "detector_eps": 2 / 255}
+WHITENED = {"whiten": True, "detector_eps": 1 / 255}
 
 
 class GuidedDetection(Defense):
