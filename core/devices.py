@@ -26,10 +26,10 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA has an exception of its own; the CPU and MPS allocators raise RuntimeError.
-    text = str(error).lower()
+    # Only CUDA has an exception of its own; each other allocator words a RuntimeError in its own way.
+    phrases = "out of memory", "can't allocate memory", "not enough memory", "invalid buffer size", "_alloc_failed"
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and ("out of memory" in text or "can't allocate memory" in text)
+        isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in phrases)
     )
 
 

@@ -1,6 +1,7 @@
 """Messages and progress bars, all on stderr. The library is silent until `show_progress` turns them on."""
 
 import sys
+import warnings
 
 from tqdm import tqdm
 
@@ -15,6 +16,14 @@ def show_progress(visible: bool = True) -> None:
 def say(message: str) -> None:
     if _visible:
         tqdm.write(message, file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    """For what may change a figure. Unlike `say`, it also reaches a caller of the silent library."""
+    if _visible:
+        say(message)
+    else:
+        warnings.warn(message, stacklevel=2)
 
 
 def progress_bar(label: str, total: float, initial: float = 0) -> tqdm:

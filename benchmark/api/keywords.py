@@ -68,6 +68,10 @@ def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retur
         except UserError as error:
             error.args = (with_keywords(str(error)),)
             raise
+        except SystemExit as error:
+            if error.code:
+                raise
+            raise RuntimeError("A model or a method called sys.exit() before the work was done.") from error
         for record in returned if isinstance(returned, list) else ():
             if "warnings" in record:
                 record["warnings"] = [each | {"message": with_keywords(each["message"])} for each in record["warnings"]]

@@ -8,7 +8,7 @@ import click
 
 from rvbench.api.keywords import in_shell
 from rvbench.cli import audit, compare, detect, entries, leaderboard, reproduce, run, tables, train, transfer
-from rvbench.core.errors import UserError
+from rvbench.cli.output import report_error
 
 
 class Commands(click.Group):
@@ -17,12 +17,10 @@ class Commands(click.Group):
         context.run(in_shell.set, True)
         try:
             return context.run(super().invoke, ctx)
-        except UserError as error:
-            click.echo(f"Error: {error}", err=True)
-            sys.exit(2)
-        except KeyboardInterrupt:
-            click.echo("\nInterrupted. Finished work is kept; the same command goes on from there.", err=True)
-            sys.exit(130)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except BaseException as error:  # left to Python, a crash would exit 1, and a model's sys.exit(0) would exit 0
+            sys.exit(report_error(error))
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -1,9 +1,12 @@
 """The start and end of every command: progress, printing and the exit status."""
 
+import atexit
 import json
+import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from typing import Any
 
 import click
@@ -24,8 +27,50 @@ def working() -> Iterator[None]:
 
     show_progress()
     keep_freed_memory()
-    with redirect_stdout(sys.stderr):
+    with _descriptor_redirected() if sys.stdout is sys.__stdout__ else nullcontext(), redirect_stdout(sys.stderr):
         yield
+
+
+@contextmanager
+def _descriptor_redirected() -> Iterator[None]:
+    """C code and child processes write to file descriptor 1, whatever `sys.stdout` is."""
+    results = os.dup(1)
+    _divert_stdout()
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(results, 1)
+        os.close(results)
+        atexit.register(_divert_stdout)  # C writes its buffer only as the process ends
+
+
+def _divert_stdout() -> None:
+    with suppress(OSError):  # nobody reads it any more
+        sys.stdout.flush()
+    os.dup2(2, 1)
+
+
+def report_error(error: BaseException) -> int:
+    """Print why the command ended, and return its exit status."""
+    if isinstance(error, BrokenPipeError):  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
+    if isinstance(error, KeyboardInterrupt):
+        click.echo("\nInterrupted. Finished work is kept; the same command goes on from there.", err=True)
+        return 130
+    if isinstance(error, UserError):
+        click.echo(f"Error: {error}", err=True)
+        return 2
+    from rvbench.core.devices import is_out_of_memory
+
+    if is_out_of_memory(error):
+        click.echo(
+            "Error: Out of memory. Lower --batch-size, or use another --device. Finished work is kept.", err=True
+        )
+        return 2
+    traceback.print_exception(error)
+    return 3
 
 
 def run_and_print(
@@ -55,7 +100,7 @@ def run_and_print(
         raise failed
     if failed:
         click.echo(f"Failed: {failed}", err=True)
-        sys.exit(3)
+        raise click.exceptions.Exit(3)
     return records
 
 

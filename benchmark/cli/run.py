@@ -1,4 +1,3 @@
-import sys
 from typing import Any
 
 import click
@@ -38,4 +37,4 @@ def run(as_json: bool, table_format: str, fail_under: float | None, **options: A
         return
     if (lowest := min(record["robust_accuracy"] for record in records)) < fail_under:
         click.echo(f"Robust accuracy {lowest:.4f} is below --fail-under {fail_under:g}.", err=True)
-        sys.exit(1)
+        raise click.exceptions.Exit(1)

@@ -57,6 +57,8 @@ class Scheduler(ExitStack):
             super().__exit__(*error)
 
     def run(self) -> None:
+        if self._pool.has_work:  # a read-only store may still answer
+            self.store.require_writable()
         self._pool.drain()
 
     def enter(self, named: NamedModel, conditions: Conditions) -> PreparedModel:

@@ -42,8 +42,8 @@ class Cluster(RemotePool):
                 else "Jobs run on the CPU, as this command does. To use the cluster's GPUs, start it on a GPU node."
             )
         reserved = 1 if on_gpu else max(1, min(torch.get_num_threads(), max(cores)))
-        # max_calls=0 keeps a GPU worker, and the model that it holds, for the next job.
-        self._task = ray.remote(num_cpus=reserved, num_gpus=int(on_gpu), max_retries=RETRIES, max_calls=0)(rvbench_job)
+        # Ray starts a new worker for each GPU job. One that was kept would stay on its first GPU.
+        self._task = ray.remote(num_cpus=reserved, num_gpus=int(on_gpu), max_retries=RETRIES)(rvbench_job)
         self.window = max(64, 2 * sum(cores))
         self._stored: dict[str, Any] = {}
         self._unfinished: set[Any] = set()

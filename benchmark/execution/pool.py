@@ -52,9 +52,13 @@ class Pool:
     def submit(self, job: Job) -> None:
         self._waiting.append(job)
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._running)
+
     def drain(self) -> None:
         """Return once every job has ended, also those submitted meanwhile."""
-        while self._waiting or self._running:
+        while self.has_work:
             while self._waiting and self._running < self.window:
                 self._hand_out(self._waiting.popleft())
             follow_up = self._ended.get()

@@ -77,7 +77,7 @@ class Processes(RemotePool):
 
 def _exchange(process: subprocess.Popen, request: object, on_pass: OnPass) -> Any:
     assert process.stdin and process.stdout
-    pickle.dump(pickle.dumps(request), process.stdin)  # as bytes, which the worker can receive before it has torch
+    pickle.dump(pickle.dumps(request), process.stdin)  # as bytes, which its listening thread need not open
     process.stdin.flush()
     while True:
         kind, value = pickle.load(process.stdout)

@@ -72,7 +72,7 @@ def run_request(request: Request, reused: dict[str, Payload], on_pass: OnPass, o
             return function(replace(work, **values) if values else work, on_pass)
     except UserError as error:
         return UserError(str(error))
-    except Exception as error:  # a user's model or attack can raise anything
+    except (Exception, SystemExit) as error:  # a user's model or attack can raise anything
         described = WorkerError(f"{type(error).__name__}: {error}")
         described.add_note(traceback.format_exc())
         return described

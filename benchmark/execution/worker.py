@@ -14,6 +14,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the driver's to answer
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a user's model prints stays out of the replies
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # and no library that loads later touches the requests
     requests: SimpleQueue[bytes] = SimpleQueue()
 
     def listen() -> None:
@@ -35,9 +36,10 @@ def main() -> None:
             reply("passes", unreported)
             unreported, reported_at = 0, time.monotonic()
 
-    threading.Thread(target=listen, daemon=True).start()
     from rvbench.execution.remote import run_request  # takes seconds, in which Ctrl-C must already be ignored
 
+    # Only now, because on Windows numpy hangs as it loads while another thread waits for this pipe.
+    threading.Thread(target=listen, daemon=True).start()
     while True:
         request, reused = pickle.loads(requests.get())
         reply("result", run_request(request, reused, on_pass, lambda line: reply("line", line)))

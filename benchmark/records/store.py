@@ -1,16 +1,19 @@
 """Results as plain JSON files, each named by the key of everything that could change it."""
 
 import json
+import os
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from rvbench.core.errors import UserError
 from rvbench.core.files import atomic_write
-from rvbench.core.progress import say
+from rvbench.core.progress import warn
 
 STORE_VERSION = 1
+KINDS = ("shards", "runs", "transfers", "detections", "papers")
 
 
 def _checksum(record: Mapping[str, Any]) -> int:
@@ -29,6 +32,13 @@ class Store:
     def path(self, kind: str, key: str, suffix: str = ".json") -> Path | None:
         return self.folder / kind / f"{key[:24]}{suffix}" if self.folder else None
 
+    def require_writable(self) -> None:
+        for folder in (self.folder / kind for kind in KINDS) if self.folder else ():
+            try:
+                TemporaryFile(dir=next(place for place in (folder, *folder.parents) if place.exists())).close()
+            except OSError as error:
+                raise UserError(f"Cannot write to {folder}: {error.strerror}. Give another --results.") from None
+
     def write(self, kind: str, key: str, record: Mapping[str, Any]) -> None:
         if path := self.path(kind, key):
             with atomic_write(path) as file:
@@ -41,7 +51,10 @@ class Store:
         return _read(path, "computing it again") if path and path.exists() else None
 
     def all(self, kind: str) -> Iterator[Any]:
-        for path in sorted((self.folder / kind).glob("*.json")) if self.folder else ():
+        folder = self.folder and self.folder / kind
+        if folder and folder.is_dir() and not os.access(folder, os.R_OK | os.X_OK):  # glob would find nothing
+            raise UserError(f"Cannot read the folder {folder}. Make it readable.")
+        for path in sorted(folder.glob("*.json")) if folder else ():
             if record := _read(path, "left out; run its command again"):
                 yield record
 
@@ -52,9 +65,11 @@ def _read(path: Path, remedy: str) -> Any:
         is_newer = stored["version"] > STORE_VERSION
         if not is_newer and stored["crc32"] == _checksum(stored["record"]):
             return stored["record"]
-    except (ValueError, KeyError, TypeError):
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Make it readable, or remove it.") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
         is_newer = False
     if is_newer:
         raise UserError(f"{path} was written by a newer rvbench (format {stored['version']}). Upgrade to read it.")
-    say(f"{path} is truncated or damaged: {remedy}.")
+    warn(f"{path} is truncated or damaged: {remedy}.")
     return None
