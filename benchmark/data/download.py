@@ -1,17 +1,14 @@
 """Finding a public dataset on this machine, and fetching it to the cache if it is not there."""
 
-import hashlib
-import http.client
 import tempfile
-import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
 from rvbench.core.errors import UserError
-from rvbench.core.files import atomic_write, cache_folder
+from rvbench.core.files import cache_folder
 from rvbench.core.progress import progress_bar, say
 
 TIMEOUT = 10  # seconds of silence from the server
@@ -42,17 +39,18 @@ def find_folder(data_dir: Path | None, names: Sequence[str], markers: Sequence[s
 
 def fetch(dataset: str, downloads: Sequence[Download], folder: Path) -> None:
     """Put into `folder` those of the files that it lacks."""
-    for download in downloads:
-        if (folder / download.name).is_file():
-            continue
-        say(f"Downloading {download.url} to {folder}")
+    import pooch
+
+    for download in (each for each in downloads if not (folder / each.name).is_file()):
         try:
-            with atomic_write(folder / download.name) as file:
-                file.writelines(_chunks(download))
-        except _DownloadError as error:
+            with progress_bar(download.name, 1) as bar:
+                downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=2**18, timeout=TIMEOUT)
+                pooch.retrieve(download.url, f"md5:{download.md5}", download.name, folder, downloader=downloader)
+        except (OSError, ValueError) as error:
+            cause = error if isinstance(error, OSError) else f"{download.name} arrived with the wrong checksum"
             urls = "".join(f"\n  {wanted.url}" for wanted in downloads)
             raise UserError(
-                f"Found no {dataset} on this machine, and could not download it ({error}). Put these files in "
+                f"Found no {dataset} on this machine, and could not download it ({cause}). Put these files in "
                 f"{folder}, or in a folder that you give as --data-dir:{urls}"
             ) from None
 
@@ -76,25 +74,3 @@ def unpacked(dataset: str, download: Download, name: str, data_dir: Path | None)
     except OSError as error:
         raise UserError(f"Cannot unpack {archive} to {cache} ({error}). Free space, or set RVBENCH_CACHE.") from None
     return cache / name
-
-
-class _DownloadError(Exception):
-    """Not an OSError, which would be taken for a failure to write."""
-
-
-def _chunks(download: Download) -> Iterator[bytes]:
-    """torchvision's own downloader has no timeout, and leaves half a file when it is interrupted."""
-    hasher = hashlib.md5(usedforsecurity=False)
-    try:
-        with (
-            urllib.request.urlopen(download.url, timeout=TIMEOUT) as response,
-            progress_bar(download.name, response.length or 0) as bar,
-        ):
-            while chunk := response.read(2**18):
-                hasher.update(chunk)
-                bar.update(len(chunk))
-                yield chunk
-    except (OSError, http.client.HTTPException) as error:
-        raise _DownloadError(getattr(error, "reason", error)) from None
-    if hasher.hexdigest() != download.md5:
-        raise _DownloadError(f"{download.name} arrived with the wrong checksum")
