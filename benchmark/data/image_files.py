@@ -46,11 +46,10 @@ class Resize:
         return f"{self.side}" if self.side == self.crop else f"{self.side}:{self.crop}"
 
     def __call__(self, picture: Image.Image) -> Image.Image:
-        width, height = (int(self.side * length / min(picture.size)) for length in picture.size)
-        check_image_size(height, width, "once resized, it")
-        left, top = round((width - self.crop) / 2), round((height - self.crop) / 2)
-        scaled = picture.resize((width, height), Image.Resampling.BILINEAR)
-        return scaled.crop((left, top, left + self.crop, top + self.crop))
+        from torchvision.transforms.functional import center_crop, resize
+
+        check_image_size(self.side, self.side * max(picture.size) // min(picture.size), "once resized, it")
+        return center_crop(resize(picture, self.side), self.crop)
 
 
 class FileImages(Images):
