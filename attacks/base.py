@@ -26,9 +26,9 @@ class Attack(Method):
     def require_norm(cls, name: str, norm: str) -> None:
         """Refuse a norm that this attack does not support. `name` is what the user called the attack."""
         if norm not in cls.norms:
+            known = " and ".join(filter(None, [", ".join(cls.norms[:-1]), cls.norms[-1]]))
             raise UserError(
-                f"{name} works in {' and '.join(cls.norms)}, but the threat is {norm}. "
-                f"Use --norm {cls.norms[0]} or another attack."
+                f"{name} works in {known}, but the threat is {norm}. Use --norm {cls.norms[0]} or another attack."
             )
 
     def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:

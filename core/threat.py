@@ -16,7 +16,7 @@ def per_image(values: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Threat:
-    """The points within `eps` of an image in `norm`, such as "linf" or "l2", whose pixels stay in [0, 1]."""
+    """The points within `eps` of an image in `norm`, "linf", "l2", "l1" or "l0", whose pixels stay in [0, 1]."""
 
     norm: str
     eps: float
@@ -28,7 +28,7 @@ class Threat:
         return f"{self.norm} {format_eps(self.eps)}"
 
     def direction(self, gradient: Tensor) -> Tensor:
-        """The unit step that gains most along `gradient`."""
+        """The unit step that gains most along `gradient`. In L1 and L0 it is that of L2."""
         return NORMS[self.norm].direction(gradient)
 
     def around(self, x: Tensor, *, exact: bool = False) -> "Ball":
@@ -52,8 +52,8 @@ class Threat:
 class Ball:
     """A threat around one batch of images, with a `project` function that is prepared once.
 
-    Where pixels share the radius, the usual projection shrinks and then clips, which wastes the budget spent on
-    clipped pixels. `exact` projects onto the intersection of the ball and [0, 1] instead.
+    In L2, the usual projection shrinks and then clips, which wastes the budget spent on clipped pixels. `exact`
+    projects onto the intersection of the ball and [0, 1] instead, as the other norms always do.
     """
 
     def __init__(self, threat: Threat, x: Tensor, exact: bool) -> None:

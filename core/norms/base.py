@@ -16,13 +16,14 @@ class Norm(ABC):
     label: str  # as papers, pyautoattack and torchattacks spell it
     default_eps: float
     is_box = False  # true: the radius bounds each pixel on its own; false: the pixels share it
+    is_sparse = False  # true: the strongest points change few pixels, so a search must choose which
 
     def check_eps(self, eps: float) -> None:  # noqa: B027
         """Raise a `UserError` for a radius that makes no sense in this norm."""
 
     @abstractmethod
     def widest_eps(self, size: int) -> float:
-        """The radius within which any image can be turned into any other."""
+        """A radius within which any image can be turned into any other."""
 
     @abstractmethod
     def pixel_change(self, eps: float, size: int) -> float:

@@ -40,7 +40,7 @@ def test_corners_and_window_proposals_stay_inside(name):
 
 @pytest.mark.parametrize("name", NORMS)
 def test_the_widest_radius_reaches_from_black_to_white(name):
-    white = torch.ones(1, 3, 4, 5)
+    white = torch.ones(1, 1, 12, 5) if name == "l0" else torch.ones(1, 3, 4, 5)
     assert NORMS[name].widest_eps(60) == pytest.approx(NORMS[name].length(white).item(), rel=2e-3)
 
 
@@ -50,6 +50,8 @@ def test_projection_lands_inside_and_leaves_inside_points_alone(norm, exact):
     for _ in range(50):
         x = (torch.rand(5, 3, 4, 7) * 1.4 - 0.2).clamp(0, 1)
         threat = Threat(norm, 10 ** (-3 * torch.rand(()).item()) * 0.9)
+        if NORMS[norm].is_sparse:
+            threat = Threat(norm, 100 * threat.eps if norm == "l1" else round(40 * threat.eps))
         ball = threat.around(x, exact=exact)
         projected = ball.project(x + torch.randn_like(x) * 10 ** torch.randn(()))
         assert threat.contains(projected, x).all()
