@@ -68,7 +68,8 @@ class GAT(TrainedDetector):
         "quick": {"detector_epochs": 6, "detector_optimizer": "adam", "detector_lr": 5e-3}
         | {"detector_schedule": "cosine", "attack_steps": 3, "attack_step_size": 0.5, "validate_after": 0.99},
         "small": {"detector_epochs": 3, "detector_optimizer": "adam", "detector_lr": 2e-3}
-        | {"detector_schedule": "cosine", "attack_steps": 3, "attack_step_size": 0.5},
+        | {"detector_schedule": "cosine", "attack_steps": 3, "attack_step_size": 0.5}
+        | {"train_eps": 3 / 255},  # between the radii at which Lin et al. test it
         "fashion": {"train_eps": 0.1},
     }
 
