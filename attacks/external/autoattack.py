@@ -21,6 +21,7 @@ class StagedAttack(Attack):
 
     citation = "Croce and Hein, ICML 2020"
     pooled = True
+    norms = ("linf", "l2", "l1")
     stages: ClassVar[tuple[StageName, ...]]
 
     def stages_for(self, target: Target) -> tuple[StageName, ...]:
@@ -86,14 +87,14 @@ class AutoAttack(StagedAttack):
 
 @attacks.register("apgd_ce")
 class APGDCrossEntropy(StagedAttack):
-    """Auto-PGD on the cross-entropy, 100 steps."""
+    """Auto-PGD on the cross-entropy, 100 steps; in L1, 5 such runs."""
 
     stages = ("apgd-ce",)
 
 
 @attacks.register("apgd_t")
 class APGDTargeted(StagedAttack):
-    """Auto-PGD on the targeted DLR loss, 100 steps for each of 9 targets."""
+    """Auto-PGD on the targeted DLR loss, 100 steps for each of 9 targets; in L1, of 5."""
 
     stages = ("apgd-t",)
 

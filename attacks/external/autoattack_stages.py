@@ -19,7 +19,7 @@ from rvbench.attacks.window_search import WindowSearch
 from rvbench.core.norms import NORMS
 from rvbench.core.seeds import draw_seed
 from rvbench.core.target import Target
-from rvbench.core.threat import Threat
+from rvbench.core.threat import Threat, per_image
 
 StageName = Literal["apgd-ce", "apgd-dlr", "apgd-t", "fab-t", "square"]
 
@@ -35,19 +35,19 @@ def run_stage(stage: StageName, target: Target, x: Tensor, y: Tensor, threat: Th
     if target.randomized and stage.startswith("apgd"):
         return _apgd_over_draws(stage, target, x, y, threat)
     if stage == "square" and not square_fits(threat, *x.shape[2:]):
-        target.note(
-            "substituted", "The authors' L2 Square fails at this image size; window_search has its 5,000 queries."
-        )
+        label = NORMS[threat.norm].label
+        message = f"The authors' {label} Square fails at this image size; window_search has its 5,000 queries."
+        target.note("substituted", message)
         return WindowSearch(queries=5000)(target, x, y, threat)
     if target.randomized:
         target.note("substituted", f"{stage} has no randomised form; it attacks the mean logits of {EOT_DRAWS} draws.")
     library = _library(lambda points: target.draws(points, EOT_DRAWS).mean(0), threat, x.device)
-    targets = min(library.apgd_targeted.n_target_classes, target.num_classes - 1)
-    if stage.endswith("-t") and targets < library.apgd_targeted.n_target_classes:
+    attack = {"apgd-t": library.apgd_targeted, "fab-t": library.fab, "square": library.square}.get(stage, library.apgd)
+    if stage.endswith("-t") and (usual := attack.n_target_classes) >= target.num_classes:
+        attack.n_target_classes = targets = target.num_classes - 1
         target.note(
-            "substituted", f"With {target.num_classes} classes, targeted stages try {targets} target(s), not 9."
+            "substituted", f"With {target.num_classes} classes, targeted stages try {targets} target(s), not {usual}."
         )
-    library.apgd_targeted.n_target_classes = library.fab.n_target_classes = targets
     library.fab.targeted, library.fab.n_restarts = True, 1
     library.apgd.loss = stage.removeprefix("apgd-")
     if stage == "apgd-t" and not _has_dlr(target, 4):
@@ -55,11 +55,18 @@ def run_stage(stage: StageName, target: Target, x: Tensor, y: Tensor, threat: Th
         apgd.dlr_loss_targeted = lambda logits, labels: targeted_margin(logits, labels, apgd.y_target)
     if stage == "apgd-dlr" and not _has_dlr(target, 3):
         library.apgd.dlr_loss = margin
-    attack = {"apgd-t": library.apgd_targeted, "fab-t": library.fab, "square": library.square}.get(stage, library.apgd)
     library.square.eta_rectangles = cache(library.square.eta_rectangles)
     with torch.no_grad(), NumpySorting() if stage == "fab-t" and not NORMS[threat.norm].is_box else nullcontext():
         points = attack.perturb(x, y).detach()
-    return torch.where(points.isfinite(), points, x)
+    return _allowed(points, x, threat)
+
+
+def _allowed(points: Tensor, x: Tensor, threat: Threat) -> Tensor:
+    """The library's L1 projection sums in float32, which can leave a point further out than the judge accepts."""
+    points = torch.where(points.isfinite(), points, x)
+    if threat.norm != "l1":
+        return points
+    return torch.where(per_image(threat.contains(points, x)), points, threat.project(points, around=x))
 
 
 def square_fits(threat: Threat, height: int, width: int) -> bool:
@@ -98,7 +105,7 @@ def _apgd_over_draws(stage: StageName, target: Target, x: Tensor, y: Tensor, thr
         apgd.loss, apgd.dlr_loss = "dlr", partial(_mean_over_draws, loss)
         apgd.init_hyperparam(x)
         with torch.no_grad():
-            candidates.append(apgd.attack_single_run(x, y)[0].detach())
+            candidates.append(_allowed(apgd.attack_single_run(x, y)[0].detach(), x, threat))
     return most_harmful(target, candidates, y)
 
 

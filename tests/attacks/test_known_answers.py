@@ -1,4 +1,7 @@
-"""Every registered attack against linear models, and the simple ones against torchattacks."""
+"""Every registered attack against linear models, and the simple ones against torchattacks.
+
+test_sparse.py has L1 and L0.
+"""
 
 import pytest
 import torch
@@ -22,7 +25,13 @@ BRIEF = {"a3": {"trials": 3, "passes": 30}}
 
 # Square takes seconds whatever the model, so in L2 it runs once, as a part of autoattack.
 @pytest.mark.parametrize(
-    ("name", "norm"), [(name, norm) for name in attacks.names() for norm in RADII if (name, norm) != ("square", "l2")]
+    ("name", "norm"),
+    [
+        (name, norm)
+        for name in attacks.names()
+        for norm in RADII
+        if norm in attacks[name].norms and (name, norm) != ("square", "l2")
+    ],
 )
 def test_two_classes_give_the_closed_form(name, norm):
     model, x, y = linear_problem(2, n=40)

@@ -18,9 +18,9 @@ from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
 PINNED = Path(__file__).with_name("points")
-RADII = {"linf": 0.06, "l2": 0.25}
+RADII = {"linf": 0.06, "l2": 0.25, "l1": 0.6, "l0": 1}
 BRIEF = {"a3": {"trials": 2, "passes": 12, "rounds": 1}, "pf_a3": {"restarts": 1}, "mora": {"steps": 4}}
-BRIEF |= {"orthogonal_pgd": {"steps": 8}, "window_search": {"queries": 40}}
+BRIEF |= {"orthogonal_pgd": {"steps": 8}, "window_search": {"queries": 40}, "sigma_zero": {"steps": 40}}
 # The authors' attacks take seconds for an image that resists, so they get radii at which none does.
 WIDE = {"autoattack", "apgd_t", "fab", "square"}
 
@@ -53,7 +53,8 @@ MODELS = {
     "random": lambda: Noisy(network()),
     "guarded": Watched,
 }
-CASES = [(name, "plain", norm) for name in attacks.names() for norm in ("linf", "l2")]
+CASES = [(name, "plain", norm) for name in attacks.names() for norm in attacks[name].norms]
+CASES += [("cascade", "random", norm) for norm in ("l1", "l0")]
 CASES += [(name, "ensemble", "linf") for name in ("cascade", "mora")]
 CASES += [(name, "random", "linf") for name in ("cascade", "fgsm", "pgd", "window_search")]
 CASES += [(name, "guarded", "linf") for name in ("cascade", "orthogonal_pgd")]

@@ -1,0 +1,93 @@
+"""The cascade in L1 and L0 on a deterministic model. It looks at the model through the same views as in other norms."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from rvbench.attacks.cascade.pairs import Pairs
+from rvbench.attacks.cascade.sparse_scores import search_from_scores
+from rvbench.attacks.cascade.state import SearchState
+from rvbench.attacks.cascade.views import INNER_LOGITS, candidate_views, rank_views
+from rvbench.attacks.sparse_ascent import falling_steps, sparse_search
+from rvbench.core.model import Guarded
+from rvbench.core.target import Target
+from rvbench.core.threat import Threat
+
+# Each stage has a number of pairs for each active image, a least number of pairs, its steps, and its widening.
+_STAGES = ((4.0, 64, 6, 1.0), (2.0, 48, 20, 2.0), (0.7, 24, 60, 3.0))
+
+
+def attack_sparse(target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+    warn_of_detector(target, threat)
+    state = SearchState(target, x, y, threat)
+    trial = state.active()[: min(24, target.batch_size)]
+    if not len(trial) or not threat.eps:
+        return x
+    candidates = candidate_views(target, x[trial], y[trial])
+    inner = [view for view in candidates if view.description == INNER_LOGITS and not view.error]
+    if inner and state.is_saturated():
+        state = SearchState(target, x, y, threat, inner[0])
+    searches = []
+    for view in rank_views(candidates, state.real, x[trial], y[trial], threat, state.unit)[:3]:
+        if view.description:
+            target.note("escalated", f"Searched on {view.description}.")
+        searches.append(Pairs(state, view))
+        _run_stages(searches[-1])
+    _restart_nearest(state, searches)
+    if len(state.active()):
+        search_from_scores(state, had_gradients=bool(searches))
+    return state.points
+
+
+def warn_of_detector(target: Target, threat: Threat) -> None:
+    if isinstance(target.model, Guarded):
+        target.warn(
+            "sparse_detector",
+            f"Steps in {threat.norm} change few pixels by a lot, so they easily miss points that a detector accepts. "
+            "This figure may be too high.",
+        )
+
+
+def _run(
+    pairs: Pairs, waiting: Tensor, start: Callable[[Tensor], Tensor], step_sizes: Sequence[float], widening: float = 1.0
+) -> None:
+    """Search on each of the `waiting` pairs whose image is not yet broken. `start` maps images to first points."""
+    state, view, width = pairs.state, pairs.view, pairs.wanted.shape[1]
+    stop_above = state.stop_above + view.error
+    for part in state.target.batches(len(waiting)):
+        batch = waiting[part][state.is_active[waiting[part] // width]]
+        if not len(batch):
+            continue
+        x, images = state.x[batch // width], batch // width
+        objective = view.objective(state.y[images], pairs.wanted.flatten()[batch], state.unit)
+        found = sparse_search(
+            objective, state.threat, x, start(x), step_sizes, widening=widening, stop_above=stop_above
+        )
+        state.offer(images, found.point, found.margin, view)
+        pairs.best.view(-1)[batch] = pairs.best.view(-1)[batch].fmax(found.best_loss)
+        pairs.runs.view(-1)[batch] += 1
+
+
+def _nearest(pairs: Pairs, share: float, least: int, run_penalty: float = 0.0) -> Tensor:
+    return pairs.nearest(max(least, math.ceil(share * len(pairs.state.active()))), run_penalty=run_penalty)
+
+
+def _run_stages(pairs: Pairs) -> None:
+    """Every pair gets the step that would be best on a linear model. Ever fewer then get ever longer runs."""
+    _run(pairs, pairs.columns(pairs.state.active(), 0), torch.clone, [1.0])
+    for share, least, steps, widening in _STAGES:
+        _run(pairs, _nearest(pairs, share, least), pairs.state.threat.random_point, falling_steps(steps), widening)
+
+
+def _restart_nearest(state: SearchState, searches: list[Pairs]) -> None:
+    """Restart on the nearest pairs, through each view in turn, until three rounds in a row break no image."""
+    idle = 0
+    for turn in range(16 if searches else 0):
+        pairs, active = searches[turn % len(searches)], len(state.active())
+        chosen = _nearest(pairs, 0.25, 12, run_penalty=0.02)
+        _run(pairs, chosen, state.threat.random_point, falling_steps(60), (1.0, 3.0)[turn // len(searches) % 2])
+        idle = idle + 1 if len(state.active()) == active else 0
+        if idle == 3:
+            return

@@ -1,0 +1,39 @@
+"""The cascade in L1 and L0 on a randomised model: short runs for each class, then longer ones on more draws."""
+
+import torch
+from torch import Tensor
+
+from rvbench.attacks.cascade.randomized import RandomizedState, attack_randomized
+from rvbench.attacks.cascade.sparse import warn_of_detector
+from rvbench.attacks.cascade.views import ANY_CLASS, candidate_views, rank_views
+from rvbench.attacks.losses import rivals
+from rvbench.attacks.sparse_ascent import falling_steps, sparse_search
+from rvbench.core.target import Target
+from rvbench.core.threat import Threat
+
+_SETTLED = 3.0  # a rating, which is a margin's mean divided by its deviation between draws
+
+
+def attack_sparse_randomized(target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+    warn_of_detector(target, threat)
+    state, trial = RandomizedState(target, x, y, threat), slice(max(1, min(24, target.batch_size // 2)))
+    views = rank_views(candidate_views(target, x[trial], y[trial]), state.real, x[trial], y[trial], threat, state.unit)
+    if not views:
+        return attack_randomized(target, x, y, threat)  # it estimates gradients, and warns that this is weak
+    if views[0].description:
+        target.note("escalated", f"Searched on {views[0].description}.")
+
+    def improve(wanted: Tensor, step_sizes: list[float], draws: int, least_rating: float = -torch.inf) -> None:
+        images = state.rated(least_rating, _SETTLED)
+        for part in target.batches(len(images), draws):
+            rows = images[part]
+            objective = views[0].objective(y[rows], wanted[rows], state.unit, draws)
+            # The best point of a run is mostly its luckiest, so the last one is taken.
+            points = sparse_search(objective, threat, x[rows], state.points[rows], step_sizes).last
+            state.offer_on_same_draws(rows, wanted[rows], points, max(8, 2 * draws))
+
+    for wanted in rivals(state.mean_logits, y, 9).T:
+        improve(wanted, falling_steps(5, 1.0, 0.15), 2)
+    improve(state.wanted.clone(), falling_steps(30), 4)
+    improve(torch.full_like(y, ANY_CLASS), falling_steps(20, 0.3), 12, -_SETTLED)
+    return state.points
