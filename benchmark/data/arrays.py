@@ -83,7 +83,11 @@ def _channels_first(x: Tensor, source: str, from_torch: bool) -> Tensor:
     _, first, middle, last = x.shape
     nchw, nhwc = first in (1, 3), last in (1, 3)
     if not (nchw or nhwc):  # other bands, as in satellite images
-        nchw, nhwc = first < min(middle, last, 17), last < min(first, middle, 17)
+        nchw = first < min(middle, last, 17)
+        nhwc = last < min(first, middle, 17) and (first == middle or not from_torch)
+    # Tiny patches of many bands also look like long, thin images.
+    nchw |= nhwc and (middle == last or middle in (1, 3))
+    nhwc |= nchw and first == middle == 3
     if nhwc and not nchw:
         return x.permute(0, 3, 1, 2)
     if nchw == nhwc and not from_torch:

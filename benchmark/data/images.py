@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rvbench.core.errors import UserError
 from rvbench.core.progress import say
-from rvbench.data.sampling import grouped_by_class, stratified_order
+from rvbench.data.sampling import counts_through_classes, grouped_by_class, stratified_order
 
 
 def as_float(x: Tensor) -> Tensor:
@@ -53,7 +53,8 @@ class Images:
         """The first n images or, where they are grouped by class, a seeded sample in the classes' proportions."""
         if not 0 < n <= len(self):
             raise UserError(f"--n must be between 1 and {len(self)}, the number of images, but is {n}.")
-        if n == len(self) or not grouped_by_class(self.labels):
+        stops_short = counts_through_classes(self.labels) and len(self.labels[:n].unique()) < len(self.labels.unique())
+        if n == len(self) or not (stops_short or grouped_by_class(self.labels)):
             return self.subset(torch.arange(n))
         return self.subset(stratified_order(self.labels, seed)[:n].sort().values)
 

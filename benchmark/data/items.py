@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -15,7 +17,7 @@ from rvbench.data.arrays import as_labels, as_pixels
 from rvbench.data.image_files import channels_of, picture_pixels, stacked
 from rvbench.data.images import Images, TensorImages, describe_shape
 from rvbench.data.limits import check_archive_size
-from rvbench.data.sampling import grouped_by_class
+from rvbench.data.sampling import counts_through_classes, grouped_by_class
 
 IMAGE_KEYS = ("x", "image", "images", "img", "pixel_values")
 LABEL_KEYS = ("y", "label", "labels", "target")
@@ -57,8 +59,31 @@ def item_images(data: Any, n: int | None) -> Images:
         return ItemImages(data, n)
 
 
+def folder_labels(data: Any) -> dict[str, int]:
+    """The label that a torchvision ImageFolder, or a part or a loader of one, gives to each of its folders."""
+    while isinstance(data, Subset) or (isinstance(data, DataLoader) and _only_batches(data)):
+        data = data.dataset
+    if not hasattr(data, "class_to_idx"):
+        return {}
+    from torchvision.datasets import DatasetFolder
+
+    if type(data).__getitem__ is not DatasetFolder.__getitem__ or data.target_transform:
+        return {}
+    # Its samples decide, because people correct those and leave class_to_idx as it was.
+    root = Path(getattr(data, "split_folder", data.root))
+    pairs = {(Path(file).parent, label) for file, label in data.samples}
+    if not all(root in folder.parents for folder, _ in pairs):
+        return {}
+    named = {(folder.relative_to(root).parts[0], int(label)) for folder, label in pairs}
+    return dict(sorted(named)) if len(dict(named)) == len(named) else {}
+
+
 def split_item(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
+        if len(keys := [key for key in LABEL_KEYS if key in item]) > 1 and not all(
+            np.array_equal(item[key], item[keys[0]]) for key in keys
+        ):
+            raise UserError(f"The data has the keys {' and '.join(keys)}, which differ. Keep the one with the classes.")
         found = [next((item[key] for key in keys if key in item), None) for keys in (IMAGE_KEYS, LABEL_KEYS)]
         if all(part is not None for part in found):
             return found[0], found[1]
@@ -133,6 +158,7 @@ def _enough(items: Iterator[tuple[Tensor, int]], n: int | None) -> Iterator[tupl
         for x, label in islice(items, max(n, LOOK_AHEAD)):
             seen.append(label)
             yield x, label
-        if len(set(seen)) > 1 and not grouped_by_class(torch.tensor(seen)):
+        labels = torch.tensor(seen)
+        if len(set(seen)) > 1 and not (grouped_by_class(labels) or counts_through_classes(labels)):
             return
     yield from items

@@ -8,7 +8,13 @@ def grouped_by_class(labels: Tensor) -> bool:
     """Whether each class comes in one run, or the class changes far less often than it would after a shuffle."""
     runs, counts = len(labels.unique_consecutive()), labels.unique(return_counts=True)[1].double()
     changes_if_shuffled = len(labels) - float(counts.square().sum()) / len(labels)
-    return 1 < runs < len(labels) and (runs == len(counts) or runs - 1 < changes_if_shuffled / 4)
+    return runs > 1 and (runs == len(counts) or runs - 1 < changes_if_shuffled / 4)
+
+
+def counts_through_classes(labels: Tensor) -> bool:
+    """Whether the labels nearly always change in one direction, as when several sorted lists follow each other."""
+    rises, falls = int((labels.diff() > 0).sum()), int((labels.diff() < 0).sum())
+    return max(rises, falls) > 10 * (min(rises, falls) + 1)
 
 
 def stratified_order(labels: Tensor, seed: int) -> Tensor:

@@ -138,6 +138,7 @@ def test_rounding_noise_is_clipped():
         ((X[:0], Y[:0]), "no images"),
         (Items(None, 0), "no images"),
         ([], "no images"),
+        ({"x": X, "label": Y, "target": 2 - Y}, "label and target, which differ"),
         ((X, Y[:5]), "24 images but 5 labels"),
         ((X, Y - 1), "label -1"),
         ((X, Y / 2), "label 0.5"),
@@ -179,7 +180,7 @@ def first_labels(labels, n):
 
 
 def test_n_takes_the_first_images_of_a_mixed_source():
-    for labels in (torch.randint(10, (200,)), torch.arange(200) % 2, torch.tensor([3, 1, 2, 0, 4, 5])):
+    for labels in (torch.randint(10, (200,)), torch.arange(200) % 2, torch.tensor([3, 1, 2, 0, 4, 5, 1, 3])):
         assert torch.equal(first_labels(labels, 5), labels[:5])
 
 
@@ -196,6 +197,31 @@ def test_n_keeps_the_proportions_of_a_sorted_source():
 def test_n_below_the_class_count_spreads_over_all_classes():
     taken = first_labels(torch.arange(1000).repeat_interleave(5), 100)
     assert len(taken.unique()) == 100 and (taken // 250).bincount().min() >= 12
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        torch.arange(1000),
+        torch.arange(1000).flip(0),
+        torch.tensor(sorted(range(1000), key=str)),
+        torch.arange(1000).repeat(3),
+        torch.arange(1000).repeat_interleave(2).repeat(2),
+    ],
+)
+def test_n_spreads_over_a_sorted_source_with_few_images_a_class(labels):
+    dataset = Items(lambda row: (X[0, :1, :1, :1], int(labels[row])), len(labels))
+    for taken in (first_labels(labels, 100), as_images(dataset, 100).first(100).labels):
+        assert len(taken.unique()) == 100 and (taken // 250).bincount(minlength=4).min() >= 12
+
+
+@pytest.mark.parametrize("shape", [(64, 3, 3), (200, 1, 1), (64, 11, 9), (64, 9, 9), (3, 3, 64)])
+def test_a_tensor_of_many_bands_has_them_first(shape):
+    x = torch.rand(24, *shape)
+    assert holds(as_images((x, Y)), x) and holds(as_images(torch_data.TensorDataset(x, Y)), x)
+    if shape != (64, 11, 9):
+        with pytest.raises(UserError, match="could be"):
+            as_images((x.numpy(), Y))
 
 
 def test_every_source_on_disk_gives_the_exact_figure():
