@@ -14,6 +14,7 @@ from rvbench.defaults import AUDIT_IMAGES
 from rvbench.evaluation.cells import NamedAttack
 from rvbench.evaluation.failures import PartlyFailed
 from rvbench.evaluation.runner import Grid, run_grids
+from rvbench.models.robustbench_zoo import with_published_figures
 from rvbench.records.masking_checks import findings_across_radii
 from rvbench.records.schema import RunRecord
 from rvbench.records.store import Store
@@ -44,21 +45,14 @@ def audit(
     weights = setup.defense_weights(names, specs)
     if names:
         setup.hold_out(weights)
-    conditions, models = setup.conditions(AUDIT_IMAGES), setup.own_models(specs)
-    models += [
-        trained_defense(
-            name,
-            setup.data,
-            setup.profile,
-            settings[name],
-            setup.torch_device,
-            train=not setup.no_train,
-            weights=weights,
-        )
-        for name in names
-    ]
+    own = [setup.suited(named, AUDIT_IMAGES) for named in setup.own_models(specs, threats[0].norm)]
+    models, device, train = [(each.model, each.conditions) for each in own], setup.torch_device, not setup.no_train
+    for name in names:
+        conditions = setup.conditions(AUDIT_IMAGES)
+        named = trained_defense(name, setup.data, setup.profile, settings[name], device, train=train, weights=weights)
+        models.append((named, conditions))
     records: list[RunRecord] = []
-    for named in models:
+    for named, conditions in models:
         for threat in threats:
             grid = Grid([named], attacks, [threat], conditions)
             # Separate grids, since a list of radii could never rise; and not stored, being no figures of the model.
@@ -74,7 +68,7 @@ def audit(
                 signs = findings_across_radii({run["eps"]: robust_outcomes(run) for run in ladder})
                 runs[-1]["warnings"] += map(remark, signs)
             records += map(public_fields, runs)
-    return records
+    return with_published_figures(records, [each.model for each in own])
 
 
 def _wider(threat: Threat, shape: tuple[int, ...]) -> list[Threat]:

@@ -3,7 +3,7 @@ from typing import Any, Literal, Unpack, overload
 from rvbench.api.keywords import public
 from rvbench.api.options import DetectOptions, LoadDetectorOptions
 from rvbench.catalogue.detectors import guarded_classifier, run_detectors
-from rvbench.catalogue.setup import Names, Radii, Setup, name_list, threats_of
+from rvbench.catalogue.setup import Names, Radii, Setup, name_list, one_command, threats_of
 from rvbench.core.errors import UserError
 from rvbench.defenses.detectors.base import GuardedClassifier
 from rvbench.records.schema import DetectionRecord, PlannedJob
@@ -49,7 +49,8 @@ def detect(
         raise UserError("Nothing to evaluate. Give --detector NAME; see `rvbench list detectors`.")
     if not attack_names:
         raise UserError("No attack was given. See `rvbench list attacks`.")
-    return run_detectors(setup, defense, names, attack_names, threats, dry_run=dry_run)
+    with one_command(dry_run):
+        return run_detectors(setup, defense, names, attack_names, threats, dry_run=dry_run)
 
 
 @public

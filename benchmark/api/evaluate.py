@@ -8,17 +8,20 @@ from torch import Tensor
 
 from rvbench.api.keywords import Location, public, with_keywords
 from rvbench.attacks import Attack, attacks
+from rvbench.catalogue.inputs import Inputs
 from rvbench.catalogue.methods import configure
-from rvbench.catalogue.setup import as_list, split_commas, threats_of
+from rvbench.catalogue.setup import Channels, as_list, channel_values, split_commas, threats_of
 from rvbench.core.devices import pick_device
 from rvbench.core.errors import Finding, UserError
-from rvbench.data import as_images
+from rvbench.core.progress import say
+from rvbench.data.class_lists import Classes
 from rvbench.defaults import DEFAULT_ATTACK
 from rvbench.evaluation.cells import NamedAttack
 from rvbench.evaluation.examples import Examples
 from rvbench.evaluation.prepared import Conditions
 from rvbench.evaluation.runner import run_grid
 from rvbench.models.named import NamedModel, as_module, tensors_of
+from rvbench.models.normalization import normalized, user_normalization
 from rvbench.records.store import Store
 
 
@@ -54,8 +57,13 @@ def evaluate(
     profile: str = "small",
     settings: Mapping[str, Any] | None = None,
     results: Location | None = None,
+    data_dir: Location | None = None,
+    resize: str | int | None = None,
+    classes: Classes | None = None,
+    mean: Channels | None = None,
+    std: Channels | None = None,
 ) -> Result:
-    """The robustness of `model` on `data`: (x, y) as tensors or arrays, a Dataset or a DataLoader.
+    """The robustness of `model` on `data`: (x, y) as tensors or arrays, a Dataset, a DataLoader, a name or a path.
 
     It runs on the model's own device unless given another, and leaves the model and the random state as they were.
     """
@@ -66,19 +74,23 @@ def evaluate(
         raise UserError(f"batch_size must be at least 1, not {batch_size}.")
     chosen = _named_attacks(split_commas(as_list(attack)), profile, settings or {})
     with torch.inference_mode(False):
-        images = as_images(data, n)
+        on_device = pick_device(device or next((tensor.device for tensor in tensors_of(module)), "cpu"))
+        if normalize := user_normalization(channel_values("--mean", mean), channel_values("--std", std)):
+            module = normalized(module, normalize.to(next((tensor.device for tensor in tensors_of(module)), "cpu")))
+        inputs = Inputs(source=data, data_dir=data_dir, resize=resize, classes=classes, n=n)
+        named, dataset = inputs.suited_to(NamedModel(type(model).__name__, module), on_device)
+        say(dataset.summary())
         conditions = Conditions(
-            images=images.first(len(images) if n is None else n),
+            images=dataset.test.first(len(dataset.test) if n is None else n),
             dataset="data",
             profile=profile,
             seed=seed,
-            device=pick_device(device or next((tensor.device for tensor in tensors_of(module)), "cpu")),
+            device=on_device,
+            named_classes=dataset.named_classes,
             batch_size=batch_size,
         )
         store = Store(Path(results).expanduser() if results else None)
-        report = run_grid(
-            [NamedModel(type(model).__name__, module)], chosen, threats, conditions, store, keep_points=True
-        )
+        report = run_grid([named], chosen, threats, conditions, store, keep_points=True)
         if report.failures:
             raise report.failures[0].error
         *_, record = records = report.records()

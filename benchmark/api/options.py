@@ -6,6 +6,8 @@ from typing import Any, TypedDict
 import torch
 
 from rvbench.api.keywords import Location
+from rvbench.catalogue.setup import Channels
+from rvbench.data.class_lists import Classes
 
 
 class MachineOptions(TypedDict, total=False):
@@ -16,6 +18,7 @@ class MachineOptions(TypedDict, total=False):
 class DataOptions(MachineOptions, total=False):
     dataset: Location
     resize: str | int | None
+    classes: Classes | None
     profile: str
     settings: Mapping[str, Any]
 
@@ -55,5 +58,5 @@ class DetectOptions(LoadDetectorOptions, BatchOptions, total=False):
 
 class ModelOptions(DetectOptions, total=False):
     model_args: Mapping[str, Any]
-    mean: Sequence[float] | None
-    std: Sequence[float] | None
+    mean: Channels | None
+    std: Channels | None

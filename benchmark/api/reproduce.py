@@ -6,7 +6,7 @@ from typing import Any, Literal, Unpack, cast, overload
 from rvbench.api.keywords import Location, public
 from rvbench.api.options import ReproduceOptions
 from rvbench.api.tables import DEFAULT_PROFILE, DEFAULT_RESULTS, write_report
-from rvbench.catalogue.setup import Setup
+from rvbench.catalogue.setup import Setup, one_command
 from rvbench.core.errors import UserError
 from rvbench.core.keys import digest
 from rvbench.core.progress import say
@@ -59,7 +59,8 @@ def reproduce(
     steps = [(paper_runs[owner.name], exhibit) for owner, exhibit in chosen]
     for paper_run, exhibit in steps:
         paper_run.check(exhibit.jobs(paper_run.scale))
-    records, failures = _plan(steps) if dry_run else _run(steps, Path(results).expanduser())
+    with one_command(dry_run):
+        records, failures = _plan(steps) if dry_run else _run(steps, Path(results).expanduser())
     if failures:
         raise PartlyFailed(failures, records)
     return records

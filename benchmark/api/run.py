@@ -1,18 +1,22 @@
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, Unpack, overload
 
 from rvbench.api.keywords import Location, public
 from rvbench.api.options import ModelOptions
 from rvbench.catalogue.methods import configure, pending_defense
-from rvbench.catalogue.setup import Names, Radii, Setup, as_list, name_list, threats_of
+from rvbench.catalogue.setup import Names, Radii, Setup, as_list, name_list, one_command, shared_conditions, threats_of
 from rvbench.core.errors import UserError
+from rvbench.data.imagenet import readable
 from rvbench.defaults import DEFAULT_ATTACK, RUN_IMAGES
 from rvbench.defenses import defenses
 from rvbench.evaluation.dry_run import plan_work
 from rvbench.evaluation.failures import Failure, PartlyFailed
+from rvbench.evaluation.prepared import Conditions
 from rvbench.evaluation.runner import Grid, Report, run_grids
 from rvbench.evaluation.scheduler import PendingModel
 from rvbench.models.named import NamedModel
+from rvbench.models.robustbench_zoo import with_published_figures
 from rvbench.records.schema import PlannedJob, RunRecord
 from rvbench.records.summaries import public_fields
 
@@ -66,14 +70,8 @@ def run(
     sources = [source] if source and (":" not in source or source in defenses.names()) else []
     settings, attacks = configure([*names, *sources], attack_names, setup.profile, setup.settings)
     weights = setup.defense_weights(names, specs)
-    if names or sources:
-        setup.hold_out(weights)
-    conditions = setup.conditions(RUN_IMAGES)
-    models: list[NamedModel | PendingModel] = [*setup.own_models(specs)]
-    failures, workers = [], setup.where
-    if (save_adv or show) and (len(names) + len(models), len(threats)) != (1, 1):
-        raise UserError("--save-adv and --show take one model and one radius.")
     _check_outputs(plot, save_adv, show)
+    failures, workers = [], setup.where
 
     def obtain(name: str, file: Path | None) -> NamedModel | PendingModel:
         device = setup.torch_device
@@ -81,23 +79,50 @@ def run(
             name, setup.data, setup.profile, settings[name], device, train=not setup.no_train, weights=file
         )
 
-    crafted_on = None if not source else obtain(source, None) if sources else Setup().own_models([source])[0]
-    for name in names:
-        try:
-            models.append(obtain(name, weights))
-        except UserError as error:
-            failures.append(Failure(name, error))
-    grid = Grid(models, attacks, threats, conditions, crafted_on, keep_points=bool(save_adv or show))
+    with one_command(dry_run):
+        if names or sources:
+            setup.hold_out(weights)
+        conditions = setup.conditions(RUN_IMAGES) if names or sources else None
+        own = [setup.suited(named, RUN_IMAGES) for named in setup.own_models(specs, threats[0].norm)]
+        if (save_adv or show) and (len(names) + len(own), len(threats)) != (1, 1):
+            raise UserError("--save-adv and --show take one model and one radius.")
+        models: list[tuple[NamedModel | PendingModel, Conditions]] = [(each.model, each.conditions) for each in own]
+        crafted_on, crafted_under = None, conditions
+        if sources:
+            crafted_on = obtain(sources[0], None)
+        elif source:
+            (named,) = Setup(dataset=setup.dataset).own_models([source], threats[0].norm)
+            crafted_on, crafted_under, _ = setup.suited(named, RUN_IMAGES)
+        for name in names:
+            assert conditions
+            try:
+                models.append((obtain(name, weights), conditions))
+            except UserError as error:
+                failures.append(Failure(name, error))
+    if crafted_on and crafted_under:
+        shared_conditions([crafted_under, *(each for _, each in models)])
+    grids = [
+        Grid(
+            [named for named, _ in alike], attacks, threats, alike[0][1], crafted_on, keep_points=bool(save_adv or show)
+        )
+        for alike in _by_images(models)
+    ]
     if dry_run and failures:
         raise PartlyFailed(failures, [])
     if dry_run:
-        return plan_work([grid], setup.store)
-    (report,) = run_grids([grid], setup.store, workers)
-    records = [public_fields(record) for record in report.records()]
-    if failures or report.failures:
-        raise PartlyFailed([*failures, *report.failures], records)
-    _write_outputs(report, records, setup, plot, save_adv, show)
+        return plan_work(grids, setup.store)
+    reports = run_grids(grids, setup.store, workers)
+    records = [public_fields(record) for report in reports for record in report.records()]
+    records = with_published_figures(records, [each.model for each in own])
+    if failures := [*failures, *(failure for report in reports for failure in report.failures)]:
+        raise PartlyFailed(failures, records)
+    _write_outputs(reports[0], records, (own[0] if own else setup.data).class_names, plot, save_adv, show)
     return records
+
+
+def _by_images(models: list[tuple[Any, Conditions]]) -> list[list[tuple[Any, Conditions]]]:
+    groups = groupby(models, lambda pair: (pair[1].dataset, pair[1].images.digest, pair[1].named_classes))
+    return [list(alike) for _, alike in groups]
 
 
 def _check_outputs(plot: Location | None, save_adv: Location | None, show: Location | None) -> None:
@@ -114,7 +139,7 @@ def _check_outputs(plot: Location | None, save_adv: Location | None, show: Locat
 def _write_outputs(
     report: Report,
     records: list[RunRecord],
-    setup: Setup,
+    class_names: list[str],
     plot: Location | None,
     save_adv: Location | None,
     show: Location | None,
@@ -132,4 +157,4 @@ def _write_outputs(
         if show:
             from rvbench.reports.plots import show_examples
 
-            show_examples(examples.gallery(), setup.data.class_names, Path(show))
+            show_examples(examples.gallery(), list(map(readable, class_names)), Path(show))

@@ -29,6 +29,8 @@ def train(
     flags |= {"batch_size": setup.batch_size} if setup.batch_size else {}
     settings, _ = configure(names, [], setup.profile, {**flags, **setup.settings})
     setup.hold_out()
+    if not rank():
+        setup.announce(setup.data)
     wanted = [recipe_for(name, setup.data, setup.profile, settings[name]) for name in names]
     records = []
     with joined(setup.torch_device) as device:

@@ -3,7 +3,7 @@ from typing import Unpack
 from rvbench.api.keywords import public
 from rvbench.api.options import ModelOptions
 from rvbench.catalogue.methods import configure, pending_defense
-from rvbench.catalogue.setup import Names, Radii, Setup, as_list, name_list, threats_of
+from rvbench.catalogue.setup import Names, Radii, Setup, as_list, name_list, shared_conditions, threats_of
 from rvbench.core.errors import UserError
 from rvbench.defaults import TRANSFER_IMAGES
 from rvbench.evaluation.failures import PartlyFailed
@@ -32,7 +32,8 @@ def transfer(
     weights = setup.defense_weights(names, specs)
     if names:
         setup.hold_out(weights)
-    conditions, own = setup.conditions(TRANSFER_IMAGES), setup.own_models(specs)
+    suited = [setup.suited(named, TRANSFER_IMAGES) for named in setup.own_models(specs, threats[0].norm)]
+    own, conditions = [each.model for each in suited], [setup.conditions(TRANSFER_IMAGES) for _ in names]
     device, train = setup.torch_device, not setup.no_train
     ensembles: list[NamedModel | PendingModel | list[NamedModel]] = [
         pending_defense(name, setup.data, setup.profile, settings[name], device, train=train, weights=weights)
@@ -40,8 +41,12 @@ def transfer(
     ]
     if own:
         ensembles.append(own if len(own) > 1 else own[0])
+        conditions.append(shared_conditions([each.conditions for each in suited]))
     with Scheduler(setup.store, setup.where) as scheduler:
-        reports = [Transfer(each, attacks, threats, conditions).add_to(scheduler) for each in ensembles]
+        reports = [
+            Transfer(each, attacks, threats, under).add_to(scheduler)
+            for each, under in zip(ensembles, conditions, strict=True)
+        ]
         scheduler.run()
     records = [public_fields(record) for report in reports for record in report.records()]
     if failures := [failure for report in reports for failure in report.failures]:

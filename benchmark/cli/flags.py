@@ -21,15 +21,6 @@ def key_values(ctx: click.Context, parameter: click.Parameter, texts: tuple[str,
     return pairs
 
 
-def _numbers(ctx: click.Context, parameter: click.Parameter, text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(part) for part in text.strip("()[] ").replace(",", " ").split()]
-    except ValueError:
-        raise UserError(
-            f"{parameter.opts[0]} takes a number for each channel, like 0.49,0.48,0.45, not {text!r}."
-        ) from None
-
-
 def together(*decorators: Decorator) -> Decorator:
     def apply(command: Callable[..., Any]) -> Callable[..., Any]:
         for decorator in reversed(decorators):
@@ -59,8 +50,11 @@ setup_options = together(
     ),
     click.option("--data-dir", metavar="DIR", help="Where named datasets are, if not in the cache. [$RVBENCH_DATA]"),
     click.option(
-        "--resize", metavar="SIDE[:CROP]", help="Scale image files' shorter side and crop the centre, like 256:224."
+        "--resize",
+        metavar="SIDE[:CROP]|model",
+        help="Scale image files' shorter side and crop the centre, like 256:224, or as the model was trained.",
     ),
+    click.option("--classes", metavar="FILE", help="The names of the model's outputs in order: text or JSON."),
     click.option("--profile", metavar="quick|small|paper", help="[default: quick on fashion-mini, else small]"),
     click.option("--seed", type=int, help="[default: 0]"),
     click.option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:1 or mps. [default: auto]"),
@@ -86,18 +80,23 @@ worker_options = together(
     click.option("--ray-address", metavar="HOST:PORT", help="Run jobs on this Ray cluster."),
 )
 
-dry_run_option = click.option("--dry-run", is_flag=True, help="Print the plan and a time estimate; run nothing.")
+dry_run_option = click.option(
+    "--dry-run", is_flag=True, help="Print the plan and a time estimate; run and download nothing."
+)
 
 model_options = together(
     click.option(
-        "--model", multiple=True, metavar="SPEC", help="FILE.py:NAME, module:NAME, timm:NAME, hf:NAME or FILE.pt2."
+        "--model",
+        multiple=True,
+        metavar="SPEC",
+        help="FILE.py:NAME, module:NAME, timm:NAME, hf:NAME, robustbench:NAME or FILE.pt2.",
     ),
     click.option(
         "--model-arg", "model_args", multiple=True, callback=key_values, metavar="KEY=VALUE", help="For its builder."
     ),
     click.option("--weights", multiple=True, metavar="FILE", help="For --model, or a file from `rvbench train`."),
-    click.option("--mean", callback=_numbers, metavar="R,G,B", help="Normalisation that the model does not do itself."),
-    click.option("--std", callback=_numbers, metavar="R,G,B"),
+    click.option("--mean", metavar="R,G,B", help="Normalisation that the model does not do itself."),
+    click.option("--std", metavar="R,G,B"),
 )
 
 

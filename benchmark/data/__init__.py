@@ -12,18 +12,19 @@ from torch import Tensor
 from rvbench.core.errors import UserError
 from rvbench.data.arrays import array_images
 from rvbench.data.builtin import datasets
+from rvbench.data.classes import numbering_of
 from rvbench.data.csv_files import open_csv
 from rvbench.data.folders import open_folders
-from rvbench.data.image_files import Resize
+from rvbench.data.image_files import Preprocessing, Resize
 from rvbench.data.images import Dataset, Images
-from rvbench.data.items import item_images, split_item
+from rvbench.data.items import folder_labels, item_images, split_item
 from rvbench.data.npz import open_npz
 from rvbench.data.tiny_imagenet import open_tiny_imagenet
 
-__all__ = ["Dataset", "Images", "as_images", "datasets", "open_dataset"]
+__all__ = ["Dataset", "Images", "as_dataset", "as_images", "datasets", "open_dataset"]
 
 
-def open_dataset(source: str, data_dir: Path | None = None, resize: str | int | None = None) -> Dataset:
+def open_dataset(source: str, data_dir: Path | None = None, resize: str | int | Preprocessing | None = None) -> Dataset:
     """A registered name, or else a path. A folder with a dataset's name is reached as ./NAME."""
     path = Path(source).expanduser()
     suffix = path.suffix.lower()
@@ -34,7 +35,7 @@ def open_dataset(source: str, data_dir: Path | None = None, resize: str | int | 
     elif (path / "val" / "val_annotations.txt").is_file() and (path / "wnids.txt").is_file():
         dataset = open_tiny_imagenet(path)
     elif path.is_dir() or suffix in (".csv", ".tsv", ".txt"):
-        scaling = None if resize is None else Resize.parse(resize)
+        scaling = resize if resize is None or isinstance(resize, Preprocessing) else Resize.parse(resize)
         name = (path.resolve().name if path.is_dir() else path.stem) + (f" at {scaling}" if scaling else "")
         return (open_folders if path.is_dir() else open_csv)(path, name, scaling)
     elif suffix == ".npz":
@@ -46,13 +47,25 @@ def open_dataset(source: str, data_dir: Path | None = None, resize: str | int | 
     return dataset
 
 
+def as_dataset(
+    data: Any,
+    n: int | None = None,
+    data_dir: str | os.PathLike[str] | None = None,
+    resize: str | int | Preprocessing | None = None,
+) -> Dataset:
+    """Whatever the library takes as data: a name, a path, or what `as_images` takes."""
+    if isinstance(data, str | os.PathLike):
+        folder = data_dir or os.environ.get("RVBENCH_DATA")
+        return open_dataset(os.fspath(data), Path(folder).expanduser() if folder else None, resize)
+    if resize is not None:
+        raise UserError("--resize is for the path of class folders or a CSV. Resize these images before giving them.")
+    return Dataset("data", lambda: as_images(data, n), **numbering_of(folder_labels(data)))
+
+
 def as_images(data: Any, n: int | None = None) -> Images:
-    """Whatever the library takes as data. Given `n`, a long source is read only as far as `first(n)` needs."""
+    """Data in memory. Given `n`, a long source is read only as far as `first(n)` needs."""
     if isinstance(data, Images):
         return data
-    if isinstance(data, str | os.PathLike):
-        folder = os.environ.get("RVBENCH_DATA")
-        return open_dataset(os.fspath(data), Path(folder).expanduser() if folder else None).test
     if isinstance(data, Mapping) or _is_pair(data):
         return array_images(*split_item(data), "the data")
     if isinstance(data, Tensor | np.ndarray) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):

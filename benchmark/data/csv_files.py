@@ -3,25 +3,25 @@
 import csv
 import io
 import re
-import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from rvbench.core.errors import UserError
-from rvbench.data.classes import class_names_of, is_class_number, number_classes
+from rvbench.data.classes import is_class_number, looks_of, number_classes, numbering_of
 from rvbench.data.folders import TEST_NAMES, TRAIN_NAMES
-from rvbench.data.image_files import SUFFIXES, Resize, file_images
+from rvbench.data.image_files import SUFFIXES, Scaling, file_images
 from rvbench.data.images import Dataset, Images, own_dataset
 
-# Headings without case, spaces or punctuation. Where a file has several of a kind, the first here is taken.
+# Headings without case, spaces or punctuation. Where a file has several for paths or splits, the first here is taken.
 HEADINGS = {
     "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "img", "imagename", "paths"),
-    "label": ("label", "labels", "target", "y", "classid", "classindex", "class", "classname", "category"),
     "split": ("split", "subset", "set"),
 }
+LABEL_HEADING = re.compile(r"(true|gt)?(labels?|class|category|target|y)(id|idx|index|name|number|num|true)?")
 NO_LABEL = ("", "na", "n/a", "#n/a", "nan", "null", "-", "?")
 
 
@@ -32,30 +32,69 @@ class Row(NamedTuple):
     split: str
 
 
-def open_csv(file: Path, name: str, resize: Resize | None) -> Dataset:
-    rows = list(_rows(file))
-    _require_consistent_labels(rows)
-    numbers = number_classes(row.label for row in rows)
+class Table(NamedTuple):
+    headings: list[str]
+    columns: dict[str, int]  # the places of the paths and of the splits
+    label_columns: list[int]
+    lines: list[tuple[int, list[str]]]  # those below the header, with their numbers
+
+
+def open_csv(file: Path, name: str, resize: Scaling | None) -> Dataset:
+    table = _table(file)
+    column, rows, labels, written = _labelled_rows(file, table)
     splits = {row.split for row in rows}
-    test = next((split for split in TEST_NAMES if split in splits), None)
+    test = next((names for names in (TEST_NAMES[:2], TEST_NAMES[2:]) if splits & set(names)), None)
     if test is None:
         raise UserError(f"{file} lists no {'test ' if rows else ''}images. Add rows for them.")
+    source = f"the columns {table.headings[table.columns['path']]!r} and {table.headings[column]!r} of {file}"
+    if "split" in table.columns:
+        source += f" where {table.headings[table.columns['split']]!r} is {test[0]}"
 
     def load(wanted: tuple[str, ...]) -> Images:
-        chosen = [row for row in rows if row.split in wanted]
-        for row in chosen:
+        chosen = [(row, label) for row, label in zip(rows, labels, strict=True) if row.split in wanted]
+        for row, _ in chosen:
             if not row.path.is_file():
                 raise UserError(f"{row.place}: there is no file {row.path}. Paths start from the CSV's own folder.")
-        return file_images([row.path for row in chosen], [numbers[row.label] for row in chosen], resize)
+        return file_images([row.path for row, _ in chosen], [label for _, label in chosen], resize)
 
     load_train = partial(load, TRAIN_NAMES) if splits & set(TRAIN_NAMES) else None
-    return own_dataset(name, partial(load, (test,)), load_train, class_names_of(numbers))
+    about = numbering_of(written)
+    if is_class_number(rows[0].label):  # any names beside the numbers were not sorted to get them
+        about |= {"named_classes": 0, "numbering": ""}
+    return own_dataset(name, partial(load, test), load_train, source=source, **about)
 
 
-def _rows(file: Path) -> Iterator[Row]:
-    columns, width, lines = _table(file)
-    for number, cells in lines:
-        place = f"{file}, line {number}"
+def _labelled_rows(file: Path, table: Table) -> tuple[int, list[Row], list[int], dict[str, int]]:
+    """The column of the labels, the rows, their labels, and the label of each name. Several columns must agree."""
+    read = {column: list(_rows(file, table, column)) for column in table.label_columns}
+    numbers, labels = {}, {}
+    for column, rows in read.items():
+        _require_consistent_labels(rows)
+        numbers[column] = number_classes(row.label for row in rows)
+        labels[column] = [numbers[column][row.label] for row in rows]
+    named = [column for column in read if not all(map(is_class_number, numbers[column]))]
+    # A target may be the class that an attack aims at, so it never overrules another column.
+    numbered = [column for column in read if column not in named and "target" not in table.headings[column].lower()]
+    chosen = [*numbered, *read][0]
+    for column in read:
+        pairs = set(zip(labels[column], labels[chosen], strict=True))
+        is_its_name = (
+            column in named and chosen in numbered and len(numbers[column]) == len(pairs) == len(numbers[chosen])
+        )
+        if labels[column] != labels[chosen] and not is_its_name:
+            first, second = (table.headings[place] for place in sorted((chosen, column)))
+            raise UserError(
+                f"{file} has the columns {first!r} and {second!r}, which give different labels. Keep the one with the "
+                "model's classes, and remove the other or give it another heading, such as note."
+            )
+    written = {row.label: label for row, label in zip(read[[*named, chosen][0]], labels[chosen], strict=True)}
+    return chosen, read[chosen], labels[chosen], written
+
+
+def _rows(file: Path, table: Table, label_column: int) -> Iterator[Row]:
+    columns, width = table.columns | {"label": label_column}, len(table.headings)
+    for number, cells in table.lines:
+        place = f"{file}, line {number}" + f", column {table.headings[label_column]!r}" * (len(table.label_columns) > 1)
         if any(cells[width:]):
             raise UserError(f"{place} has more cells than the first row. Put a path with a separator in it in quotes.")
         cell = {kind: cells[index] if index < len(cells) else "" for kind, index in columns.items()}
@@ -78,29 +117,56 @@ def _plain_label(label: str, place: str) -> str:
     return str(int(number))
 
 
-def _table(file: Path) -> tuple[dict[str, int], int, list[tuple[int, list[str]]]]:
-    """The place of each column, the width, and the numbered lines below the header. The header shows the separator."""
+def _table(file: Path) -> Table:
+    """The header shows the separator."""
     try:
         text = file.read_text(encoding="utf-8-sig")
-        for separator in ",;\t|":
-            reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
-            for index, (_, cells) in enumerate(lines[:20]):  # a title may come first
-                if {"path", "label"} <= (columns := _columns(cells)).keys():
-                    return columns, len(cells), lines[index + 1 :]
-            if lines and len(first := lines[0][1]) == 2 and SUFFIXES.search(first[0]):
-                return {"path": 0, "label": 1}, 2, lines
     except UnicodeDecodeError:
         raise UserError(f"{file} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from None
-    except (OSError, csv.Error) as error:
+    except OSError as error:
         raise UserError(f"Cannot read {file} as a CSV: {error}.") from None
+    for separator in ",;\t|":
+        for index, (_, cells) in enumerate(islice(_lines(file, text, separator), 20)):  # a title may come first
+            headings = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
+            found = {kind: [name for name in names if name in headings] for kind, names in HEADINGS.items()}
+            columns = {kind: headings.index(names[0]) for kind, names in found.items() if names}
+            labels = [place for place, heading in enumerate(headings) if LABEL_HEADING.fullmatch(heading)]
+            if len(labels) > 1 and "x" in headings:  # x and y are a position
+                labels = [place for place in labels if headings[place] != "y"]
+            if "path" in columns and labels:
+                lines = _whole_lines(file, text, separator, len(cells))[index + 1 :]
+                return Table([cell.strip() for cell in cells], columns, labels, lines)
+        _, first = next(_lines(file, text, separator), (0, []))
+        if len(first) == 2 and SUFFIXES.search(first[0].strip()):
+            return Table(["1", "2"], {"path": 0}, [1], _whole_lines(file, text, separator, 2))
     raise UserError(f"{file} has no header with the columns path and label. Make its first line: path,label")
 
 
-def _columns(cells: list[str]) -> dict[str, int]:
-    headings = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
-    found = {kind: [headings.index(name) for name in names if name in headings] for kind, names in HEADINGS.items()}
-    return {kind: places[0] for kind, places in found.items() if places}
+def _lines(file: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, each with the number of its first line."""
+    reader, number = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), 1
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"Cannot read {file}, line {number}: {error}. Look there for a quote left open.") from None
+
+
+def _whole_lines(file: Path, text: str, separator: str, width: int) -> list[tuple[int, list[str]]]:
+    """A note may run over several lines. But a quote that is left open takes the next rows into its cell."""
+    lines = list(_lines(file, text, separator))
+    # A row is known by its image file or, where the files have no suffixes, by its width.
+    has_suffixes = any(SUFFIXES.search(cell.strip()) for _, cells in lines for cell in cells)
+    for number, cells in lines:
+        for parts in (line.split(separator) for cell in cells if "\n" in cell for line in cell.split("\n")):
+            if any(SUFFIXES.search(part.strip(' "')) for part in parts) or (len(parts) >= width and not has_suffixes):
+                raise UserError(
+                    f"{file}, line {number} has a quote that runs on over other lines, so rows would be lost. Remove "
+                    "it, or put that cell on one line."
+                )
+    return [(number, [cell.strip() for cell in cells]) for number, cells in lines]
 
 
 def _require_consistent_labels(rows: list[Row]) -> None:
@@ -110,16 +176,10 @@ def _require_consistent_labels(rows: list[Row]) -> None:
     for row in rows:
         if is_class_number(row.label) != is_class_number(rows[0].label):
             other, cure = rows[0], "Use numbers throughout, or names throughout."
-        elif (other := spellings.setdefault(_looks_of(row.label), row)).label != row.label:
+        elif (other := spellings.setdefault(looks_of(row.label), row)).label != row.label:
             cure = "Spell each class in one way."
         elif (other := files.setdefault(row.path, row)).label != row.label:
             cure = "Both name the same file; remove one."
         else:
             continue
         raise UserError(f"{row.place} has the label {row.label!r}, but {other.place} has {other.label!r}. {cure}")
-
-
-def _looks_of(name: str) -> str:
-    """The same for names that a reader would take for one."""
-    letters = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
-    return "".join(letter for letter in letters if letter.isprintable() and letter not in " _")

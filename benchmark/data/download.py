@@ -1,7 +1,9 @@
 """Finding a public dataset on this machine, and fetching it to the cache if it is not there."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +15,8 @@ from rvbench.core.progress import progress_bar, say
 
 TIMEOUT = 10  # seconds of silence from the server
 
+may_download = ContextVar("may_download", default=True)
+
 
 @dataclass(frozen=True)
 class Download:
@@ -22,6 +26,19 @@ class Download:
     @property
     def name(self) -> str:
         return self.url.rpartition("/")[2]
+
+
+@contextmanager
+def downloads(allowed: bool) -> Iterator[None]:
+    token = may_download.set(allowed)
+    try:
+        yield
+    finally:
+        may_download.reset(token)
+
+
+def not_downloaded(what: str, cure: str = "") -> UserError:
+    return UserError(f"{what} is not on this machine, and --dry-run downloads nothing. Run once without it{cure}.")
 
 
 def data_cache() -> Path:
@@ -37,18 +54,20 @@ def find_folder(data_dir: Path | None, names: Sequence[str], markers: Sequence[s
     return next((folder for folder in folders if any((folder / marker).is_file() for marker in markers)), None)
 
 
-def fetch(dataset: str, downloads: Sequence[Download], folder: Path) -> None:
+def fetch(dataset: str, files: Sequence[Download], folder: Path) -> None:
     """Put into `folder` those of the files that it lacks."""
     import pooch
 
-    for download in (each for each in downloads if not (folder / each.name).is_file()):
+    for download in (each for each in files if not (folder / each.name).is_file()):
+        if not may_download.get():
+            raise not_downloaded(f"The dataset {dataset}", ", or give its folder as --data-dir")
         try:
             with progress_bar(download.name, 1) as bar:
                 downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=2**18, timeout=TIMEOUT)
                 pooch.retrieve(download.url, f"md5:{download.md5}", download.name, folder, downloader=downloader)
         except (OSError, ValueError) as error:
             cause = error if isinstance(error, OSError) else f"{download.name} arrived with the wrong checksum"
-            urls = "".join(f"\n  {wanted.url}" for wanted in downloads)
+            urls = "".join(f"\n  {wanted.url}" for wanted in files)
             raise UserError(
                 f"Found no {dataset} on this machine, and could not download it ({cause}). Put these files in "
                 f"{folder}, or in a folder that you give as --data-dir:{urls}"

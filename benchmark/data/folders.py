@@ -1,21 +1,25 @@
 """A folder for each class, directly or under train/ and test/ or val/."""
 
 import os
+import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from rvbench.core.errors import UserError
-from rvbench.core.progress import say
-from rvbench.data.classes import class_names_of, is_class_number, number_classes
-from rvbench.data.image_files import SUFFIXES, Resize, file_images
+from rvbench.data.classes import is_class_number, number_classes, numbering_of
+from rvbench.data.image_files import SUFFIXES, Scaling, file_images
 from rvbench.data.images import Dataset, Images, own_dataset
 
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")  # the first that has labels is the test set
 
+_TRAIN_WORD = re.compile(r"(?<![a-z])train(ing)?(set|data)?(?![a-z])")
+_TEST_WORD = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|eval(uation)?|dev|holdout)(set|data)?(?![a-z])")
 
-def open_folders(root: Path, name: str, resize: Resize | None) -> Dataset:
+
+def open_folders(root: Path, name: str, resize: Scaling | None) -> Dataset:
     train, test = _split_folder(root, TRAIN_NAMES), _split_folder(root, TEST_NAMES)
     # With nothing beside it, train/ is the whole dataset; among other folders of images it is a class.
     if train and not test:
@@ -30,12 +34,18 @@ def open_folders(root: Path, name: str, resize: Resize | None) -> Dataset:
         train = None
     test = test or root
     numbers = _class_numbers(test, train)
+    about = numbering_of(numbers) | {"source": f"the folders in {test}", "doubt": _doubt(test, train, list(numbers))}
+    if "class_names" not in about and list(numbers.values()) != list(range(len(numbers))):
+        about["numbering"] = (
+            "The numbers in their names are the labels. torchvision's ImageFolder would number them otherwise; for a "
+            "model trained with it, give --classes FILE with the names in its order."
+        )
 
     def load(folder: Path) -> Images:
         rows = {path: numbers[part.name] for part in _class_folders(folder) for path in _pictures(part)}
         return file_images(list(rows), list(rows.values()), resize)
 
-    return own_dataset(name, partial(load, test), partial(load, train) if train else None, class_names_of(numbers))
+    return own_dataset(name, partial(load, test), partial(load, train) if train else None, **about)
 
 
 def _split_folder(root: Path, names: tuple[str, ...]) -> Path | None:
@@ -53,27 +63,61 @@ def _class_numbers(test: Path, train: Path | None) -> dict[str, int]:
             "of paths and labels."
         )
     if all(map(is_class_number, [*names, *tested])):
-        numbers = number_classes([*names, *tested])
-        if any(number != place for place, number in enumerate(numbers.values())):
-            say(
-                f"The folders of {test} are named by numbers, and those are taken as the labels. torchvision's "
-                "ImageFolder would number them otherwise; for a model trained with it, give a CSV of its labels."
-            )
-        return numbers
+        return number_classes([*names, *tested])
     if unknown := sorted(set(tested) - set(names)):
         raise UserError(f"{test / unknown[0]} is a class that {train} does not have. Rename or remove it.")
+    return number_classes(names)
+
+
+def _doubt(test: Path, train: Path | None, names: list[str]) -> str:
+    """Why these folders may not be the classes, or may not be all of them."""
+    if parts := _parts_of_a_dataset(_class_folders(test)):
+        example = next((part for part in parts if _TEST_WORD.search(_words(part))), parts[-1])
+        return (
+            f"The folders {', '.join(part.name for part in parts[:4])} in {test} look like parts of a dataset, and "
+            f"not like classes. Give the folder that holds the class folders, such as {example}, or name the parts "
+            "train and test. If they are classes, list them in --classes FILE."
+        )
+    if all(map(is_class_number, names)):
+        return ""
     if len(names) == 1:
-        raise UserError(
-            f"{test} has the single class folder {names[0]}, whose label is unknown. Name it by its class number, or "
-            "give the folder that holds all the class folders."
+        return (
+            f"{test} has the single class folder {names[0]}, whose label is unknown. Give the folder that holds all "
+            "the class folders, or list the model's classes in --classes FILE."
         )
     for folder in _subfolders(train or test):
         if folder.name not in names and folder.name < names[-1]:
-            raise UserError(
+            return (
                 f"{folder} has no images, and the labels of later classes depend on whether it counts. Remove it, or "
-                "name the folders by their class numbers."
+                "list the model's classes in --classes FILE."
             )
-    return number_classes(names)
+    return ""
+
+
+def _parts_of_a_dataset(folders: list[Path]) -> list[Path]:
+    """Those that hold the same class folders as another, or that are named like a training set or a test set."""
+    inner = {folder: _inner_classes(folder) for folder in folders}
+    counts = Counter(name for names in inner.values() for name in names)
+    training, testing = ([each for each in folders if word.search(_words(each))] for word in (_TRAIN_WORD, _TEST_WORD))
+    # ImageNet has a bullet train and a test tube, so among many folders a name alone means nothing.
+    is_split = bool(training and testing) and len(folders) <= len(training + testing) + 2
+    return [
+        folder
+        for folder, names in inner.items()
+        if any(counts[name] > 1 for name in names) or (folder in training + testing and (is_split or names))
+    ]
+
+
+def _inner_classes(folder: Path) -> list[str]:
+    """The names where the folder first branches. Archives often unpack to a folder within a folder."""
+    inner = _class_folders(folder)
+    if len(inner) == 1:
+        return [] if inner[0].is_symlink() else _inner_classes(inner[0])
+    return [each.name for each in inner]
+
+
+def _words(folder: Path) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", folder.name).lower()
 
 
 def _class_folders(folder: Path) -> list[Path]:

@@ -2,9 +2,10 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -37,10 +38,15 @@ class Resize:
         match = re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", str(text).strip())
         if not match or not 0 < int(match[2] or match[1]) <= int(match[1]):
             raise UserError(
-                f"--resize takes a side, and then perhaps a smaller crop, like 224 or 256:224, not {text!r}."
+                f"--resize takes a side, and then perhaps a smaller crop, like 224 or 256:224, or the word "
+                f"model, not {text!r}."
             )
         check_image_size(int(match[1]), int(match[1]), f"--resize {text}")
         return cls(int(match[1]), int(match[2] or match[1]))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.crop, self.crop
 
     def __str__(self) -> str:
         return f"{self.side}" if self.side == self.crop else f"{self.side}:{self.crop}"
@@ -52,9 +58,41 @@ class Resize:
         return center_crop(resize(picture, self.side), self.crop)
 
 
+@dataclass(frozen=True)
+class Preprocessing:
+    """A model's own way of scaling and cropping a photo. Two with the same `settings` are equal."""
+
+    settings: str
+    transform: Callable[[Image.Image], Image.Image] = field(compare=False)
+    channels: int = 3
+
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        wide, tall = (self(Image.new("RGB", size)).size for size in ((400, 300), (300, 500)))
+        if wide != tall:
+            raise UserError("The model's preprocessing leaves photos in different sizes. Give one, like --resize 224.")
+        return wide[1], wide[0]
+
+    def __str__(self) -> str:
+        return "the model's " + " x ".join(map(str, dict.fromkeys(self.size)))
+
+    def __call__(self, picture: Image.Image) -> Image.Image:
+        check_image_size(512, 512 * max(picture.size) // min(picture.size), "once resized, it")
+        if picture.mode == "F":
+            picture = picture.point(lambda grey: grey * 255 + 0.5)
+        return self.transform(picture.convert("RGB" if self.channels == 3 else "L"))
+
+
+Scaling = Resize | Preprocessing
+
+
+class MixedSizes(UserError):
+    pass
+
+
 class FileImages(Images):
     def __init__(
-        self, paths: Sequence[Path], labels: Sequence[int], shape: tuple[int, ...], resize: Resize | None = None
+        self, paths: Sequence[Path], labels: Sequence[int], shape: tuple[int, ...], resize: Scaling | None = None
     ) -> None:
         super().__init__(torch.tensor(labels, dtype=torch.int64), shape)
         self.paths, self.resize = [path.absolute() for path in paths], resize
@@ -70,21 +108,22 @@ class FileImages(Images):
         return x
 
 
-def file_images(paths: Sequence[Path], labels: Sequence[int], resize: Resize | None) -> Images:
+def file_images(paths: Sequence[Path], labels: Sequence[int], resize: Scaling | None) -> Images:
     """Only headers are read here. The images have one channel if all are greyscale, and otherwise three."""
     channels, sizes = 1, {}
     with progress_bar("Checking images", len(paths)) as bar:
         for path in paths:
             with _opened(path) as picture:
-                sizes[(resize.crop, resize.crop) if resize else _upright_size(picture)] = path
+                sizes[resize.size if resize else _upright_size(picture)] = path
                 channels = 3 if channels == 3 else channels_of(picture)
             if len(sizes) > 1:
                 both = " but ".join(f"{file} is {height} x {width}" for (height, width), file in sizes.items())
-                raise UserError(
+                raise MixedSizes(
                     f"The images differ in size: {both}. Add --resize 224 to scale each shorter side to 224 and "
                     "crop the centre, or --resize 256:224 as is usual for ImageNet."
                 )
             bar.update()
+    channels = resize.channels if isinstance(resize, Preprocessing) else channels
     return FileImages(paths, labels, (channels, *next(iter(sizes))), resize)
 
 
@@ -95,7 +134,7 @@ def channels_of(picture: Image.Image) -> int:
     return 1 if Image.getmodebase(picture.mode) == "L" else 3
 
 
-def picture_pixels(picture: Image.Image, channels: int, resize: Resize | None = None) -> Tensor:
+def picture_pixels(picture: Image.Image, channels: int, resize: Scaling | None = None) -> Tensor:
     """CHW: uint8, or float32 in [0, 1] for greyscale of more than 8 bits. Alpha is dropped, as torchvision does."""
     if picture.mode[0] in "IF":  # Pillow's own conversion would clip these at 255
         scale = 1 if picture.mode == "F" else 65535

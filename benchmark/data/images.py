@@ -2,8 +2,9 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -97,6 +98,19 @@ class Subset(Images):
         return self.whole.read(self.rows[rows])
 
 
+class Relabelled(Images):
+    def __init__(self, whole: Images, table: Tensor) -> None:
+        super().__init__(table[whole.labels], whole.shape)
+        self.whole, self.table = whole, table
+
+    def read(self, rows: Tensor) -> Tensor:
+        return self.whole.read(rows)
+
+    def first(self, n: int, seed: int = 0) -> Images:
+        """The same images under any numbering."""
+        return Relabelled(self.whole.first(n, seed), self.table)
+
+
 @dataclass
 class Dataset:
     """A named test set and, if there is one, its training set. Each is read when first used."""
@@ -106,6 +120,11 @@ class Dataset:
     load_train: Callable[[], Images] | None = None
     family: str = ""  # selects settings in profiles
     class_names: list[str] = field(default_factory=list)
+    source: str = ""  # the folder, columns or arrays that the test images and labels come from
+    written: dict[str, int] = field(default_factory=dict)  # the label of each class, by its name in the source
+    named_classes: int = 0  # how many classes there are, if each got its label from its place in a list of names
+    numbering: str = ""  # a sentence on how the labels were found
+    doubt: str = ""  # why the labels are a guess, unless a list of classes has all their names
 
     @cached_property
     def test(self) -> Images:
@@ -119,6 +138,30 @@ class Dataset:
             )
         return self.load_train()
 
+    def written_labels(self) -> dict[str, int]:
+        self.test  # noqa: B018 (a named dataset learns its class names with its images)
+        return self.written or {name: label for label, name in enumerate(self.class_names)}
+
+    def relabelled(self, numbers: dict[str, int]) -> "Dataset":
+        """With these labels for the names in `written_labels`."""
+        before = self.written_labels()
+        table = torch.zeros(max(before.values()) + 1, dtype=torch.int64)
+        table[[before[name] for name in numbers]] = torch.tensor(list(numbers.values()))
+        return replace(
+            self,
+            load_test=lambda: Relabelled(self.test, table),
+            load_train=(lambda: Relabelled(self.train, table)) if self.load_train else None,
+            written=numbers,
+            doubt="",
+        )
+
+    def summary(self) -> str:
+        count, classes = len(self.test), len(self.test.labels.unique())
+        return (
+            f"Read {count:,} test image{'s' * (count > 1)} of {classes:,} class{'es' * (classes > 1)} from "
+            f"{self.source or self.name}, with {describe_shape(self.test.shape)}. {self.numbering}"
+        ).strip()
+
     def with_training_set(self) -> "Dataset":
         """Itself if it has one. Otherwise a fixed fifth of each class is for testing, and the rest for training."""
         if self.load_train is not None:
@@ -130,14 +173,16 @@ class Dataset:
                 say(f"{self.name} has no training set: {count} of its {len(order)} images are held out for testing.")
             return self.test.subset((order[:count] if testing else order[count:]).sort().values)
 
-        return own_dataset(f"{self.name} (held-out fifth)", lambda: part(True), lambda: part(False), self.class_names)
+        about = {name: getattr(self, name) for name in ("class_names", "written", "named_classes", "numbering")}
+        name, source = f"{self.name} (held-out fifth)", f"a fifth of {self.source or self.name}"
+        return own_dataset(name, lambda: part(True), lambda: part(False), source=source, **about)
 
 
 def own_dataset(
-    name: str, load_test: Callable[[], Images], load_train: Callable[[], Images] | None, class_names: list[str]
+    name: str, load_test: Callable[[], Images], load_train: Callable[[], Images] | None, **about: Any
 ) -> Dataset:
     """A user's dataset, whose training set leaves out every copy of a test image."""
-    dataset = Dataset(name, load_test, class_names=class_names)
+    dataset = Dataset(name, load_test, **about)
     if load_train is not None:
         dataset.load_train = lambda: _without(load_train(), dataset.test, name)
     return dataset

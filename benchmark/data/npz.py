@@ -39,7 +39,9 @@ def open_npz(path: Path) -> Dataset:
         )
 
     load_train = partial(load, "_train") if {"x_train", "y_train"} <= keys else None
-    return own_dataset(path.stem, partial(load, test), refuse_training if "adversarial" in keys else load_train, [])
+    source = f"the arrays x{test} and y{test} of {path}"
+    training = refuse_training if "adversarial" in keys else load_train
+    return own_dataset(path.stem, partial(load, test), training, source=source)
 
 
 @contextmanager

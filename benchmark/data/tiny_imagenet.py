@@ -15,6 +15,7 @@ SHAPE = (3, 64, 64)
 def open_tiny_imagenet(data_dir: Path | None) -> Dataset:
     """Classes are numbered in the sorted order of their WordNet ids, as torchvision's ImageFolder would."""
     class_names: list[str] = []
+    written: dict[str, int] = {}
 
     def load(train: bool) -> Images:
         folder = find_folder(data_dir, [FOLDER, "tiny-imagenet"], ["wnids.txt"])
@@ -23,6 +24,7 @@ def open_tiny_imagenet(data_dir: Path | None) -> Dataset:
             ids = sorted((folder / "wnids.txt").read_text(encoding="utf-8").split())
             words = _first_two_columns(folder / "words.txt") if (folder / "words.txt").is_file() else {}
             class_names[:] = [words.get(wnid, wnid).partition(",")[0] for wnid in ids]
+            written.update({wnid: label for label, wnid in enumerate(ids)})
             rows = _training_rows(folder, ids) if train else _validation_rows(folder / "val", ids)
         except (OSError, LookupError, ValueError) as error:
             raise UserError(
@@ -30,7 +32,8 @@ def open_tiny_imagenet(data_dir: Path | None) -> Dataset:
             ) from None
         return FileImages(list(rows), list(rows.values()), SHAPE)
 
-    return Dataset("tiny-imagenet", lambda: load(False), lambda: load(True), "tiny-imagenet", class_names)
+    name = "tiny-imagenet"
+    return Dataset(name, lambda: load(False), lambda: load(True), name, class_names, written=written)
 
 
 def _training_rows(folder: Path, ids: list[str]) -> dict[Path, int]:

@@ -1,8 +1,11 @@
 """Image classifiers of timm and transformers, each behind the normalisation that it was trained with."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from difflib import get_close_matches
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +13,8 @@ from PIL import Image
 from torch import nn
 
 from rvbench.core.errors import UserError
+from rvbench.data.download import may_download, not_downloaded
+from rvbench.data.image_files import Preprocessing
 from rvbench.models.normalization import Normalize
 
 
@@ -23,7 +28,13 @@ def timm_model(name: str, arguments: Mapping[str, Any], pretrained: bool) -> tup
         near = get_close_matches(name.partition(".")[0], timm.list_models(), n=3)
         hint = f"Did you mean {' or '.join(near)}?" if near else "timm.list_models() has the names."
         raise UserError(f"timm has no model {name!r}. {hint}")
-    model = timm.create_model(name, pretrained=pretrained, **arguments)
+    listed = timm.models.get_pretrained_cfg(name) if pretrained and ":" not in name else None
+    if listed and listed.url and not listed.hf_hub_id and not may_download.get():
+        file = Path(torch.hub.get_dir(), "checkpoints", Path(listed.url).name)
+        if not file.is_file():
+            raise not_downloaded(f"timm:{name}")
+    with _hub_access(f"timm:{name}"):
+        model = timm.create_model(name, pretrained=pretrained, **arguments)
     config = model.pretrained_cfg
     if not model.num_classes or (
         pretrained and "num_classes" in arguments and model.num_classes != config["num_classes"]
@@ -39,6 +50,13 @@ def timm_model(name: str, arguments: Mapping[str, Any], pretrained: bool) -> tup
 
 def hf_model(name: str, arguments: Mapping[str, Any], pretrained: bool) -> tuple[nn.Module, Normalize]:
     transformers = _extra("transformers", "hf")
+    with _hub_access(f"hf:{name}"):
+        return _hf_model(transformers, name, arguments, pretrained)
+
+
+def _hf_model(
+    transformers: Any, name: str, arguments: Mapping[str, Any], pretrained: bool
+) -> tuple[nn.Module, Normalize]:
     safely = {"trust_remote_code": False}
     config, unused = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **safely, **arguments)
     if unknown := [key for key in arguments if key in unused]:
@@ -54,6 +72,66 @@ def hf_model(name: str, arguments: Mapping[str, Any], pretrained: bool) -> tuple
         model = classifiers.from_config(config, **safely)
     processor = transformers.AutoImageProcessor.from_pretrained(name, **safely)
     return model, _measured_normalization(processor, name, grey=getattr(config, "num_channels", 3) == 1)
+
+
+def timm_class_names(model: Any) -> Any:
+    """As timm's own scripts find them: from the configuration, or else as the ImageNet with that many classes."""
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    if names := model.pretrained_cfg.get("label_names"):
+        return names
+    if not (subset := infer_imagenet_subset(model)):
+        return None
+    info = ImageNetInfo(subset)
+    return list(zip(info.label_names(), info.label_descriptions(), strict=True))
+
+
+def timm_preprocessing(model: Any) -> Preprocessing:
+    from timm.data import create_transform, resolve_model_data_config
+
+    config = resolve_model_data_config(model)
+    return pillow_steps(create_transform(**config, normalize=False), config["input_size"][0])
+
+
+def pillow_steps(transform: Any, channels: int = 3) -> Preprocessing:
+    """A torchvision Compose without its last step, which makes a tensor."""
+    steps = type(transform)(transform.transforms[:-1])
+    return Preprocessing(repr(steps), steps, channels)
+
+
+def hf_preprocessing(model: Any) -> Preprocessing:
+    name, grey = model.name_or_path, getattr(model.config, "num_channels", 3) == 1
+    try:
+        with _hub_access(f"hf:{name}"):
+            processor = _extra("transformers", "hf").AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    except OSError:
+        raise UserError(f"Found no image processor for {name}. Give a size, like --resize 256:224.") from None
+    transform = partial(_before_normalization, processor, _measured_normalization(processor, name, grey))
+    return Preprocessing(processor.to_json_string(), transform, 1 if grey else 3)
+
+
+def _before_normalization(processor: Any, normalize: Normalize, picture: Image.Image) -> Image.Image:
+    """The processor's result with its normalisation undone, because not every family can switch that off."""
+    x = processor(images=picture, return_tensors="pt")["pixel_values"][0] * normalize.std + normalize.mean
+    x = x.flip(0) if normalize.reverse_channels else x
+    return Image.fromarray((x * 255).round().clamp(0, 255).byte().permute(1, 2, 0).squeeze(2).numpy())
+
+
+@contextmanager
+def _hub_access(spec: str) -> Iterator[None]:
+    """Where nothing may be downloaded, the Hugging Face hub's client reads only its cache."""
+    from huggingface_hub import constants
+
+    was_offline = constants.HF_HUB_OFFLINE
+    constants.HF_HUB_OFFLINE = was_offline or not may_download.get()
+    try:
+        yield
+    except OSError:
+        if may_download.get():
+            raise
+        raise not_downloaded(spec) from None
+    finally:
+        constants.HF_HUB_OFFLINE = was_offline
 
 
 def _measured_normalization(processor: Any, name: str, grey: bool) -> Normalize:

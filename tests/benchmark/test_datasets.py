@@ -19,7 +19,7 @@ import torch
 from PIL import Image
 from torchvision.datasets import CIFAR10, CIFAR100, FashionMNIST
 
-from helpers import DEBIAN, SHARED, needs_shared
+from helpers import DEBIAN, SHARED, cli, needs_shared
 from rvbench.catalogue.methods import recipe_for
 from rvbench.core.errors import UserError
 from rvbench.data import cifar, download, open_dataset, tiny_imagenet
@@ -158,6 +158,23 @@ def test_a_failed_download_says_which_files_go_where(name, file):
     with pytest.raises(UserError, match="--data-dir") as refusal:
         open_dataset(name).load_test()
     assert file in str(refusal.value) and str(download.data_cache()) in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["run", "--defense", "standard", "--dataset", "cifar10"],
+        ["run", "--model", "helpers:Linear", "--dataset", "fashion-mnist"],
+        ["detect", "--detector", "mae_det", "--dataset", "tiny-imagenet"],
+        ["reproduce", "acn", "--profile", "paper"],
+    ],
+)
+def test_a_dry_run_downloads_nothing(command, monkeypatch):
+    asked = []
+    monkeypatch.setattr(SimpleHTTPRequestHandler, "log_request", lambda handler, *_: asked.append(handler.path))
+    result = cli(*command, "--dry-run")
+    assert result.exit_code == 2 and "--dry-run downloads nothing" in result.stderr and not asked
+    assert cli(*command).exit_code == 2 and asked
 
 
 def test_a_wrong_download_is_not_kept(served):

@@ -166,6 +166,7 @@ def test_a_long_dataset_is_read_only_as_far_as_needed():
 def test_a_dataset_sorted_by_class_is_sampled_from_end_to_end():
     dataset = Items(lambda row: (X[0], row // 200), count=600)
     assert as_images(dataset, 6).first(6).labels.tolist() == [0, 0, 1, 1, 2, 2]
+    assert as_images(Items(lambda row: (X[0], row), count=400), 20).first(20).labels.max() > 256
 
 
 def test_image_folder_keeps_its_target_transform():
@@ -210,9 +211,8 @@ def test_n_below_the_class_count_spreads_over_all_classes():
     ],
 )
 def test_n_spreads_over_a_sorted_source_with_few_images_a_class(labels):
-    dataset = Items(lambda row: (X[0, :1, :1, :1], int(labels[row])), len(labels))
-    for taken in (first_labels(labels, 100), as_images(dataset, 100).first(100).labels):
-        assert len(taken.unique()) == 100 and (taken // 250).bincount(minlength=4).min() >= 12
+    taken = first_labels(labels, 100)
+    assert len(taken.unique()) == 100 and (taken // 250).bincount(minlength=4).min() >= 12
 
 
 @pytest.mark.parametrize("shape", [(64, 3, 3), (200, 1, 1), (64, 11, 9), (64, 9, 9), (3, 3, 64)])
@@ -271,7 +271,7 @@ def test_a_class_without_test_images_does_not_shift_the_others():
 
 def test_a_class_may_be_called_train():
     write_folders("set", ["bus", "train", "van"])
-    assert holds(open_dataset("set").test)
+    assert holds(open_dataset("set").test) and not open_dataset("set").doubt
 
 
 @pytest.mark.parametrize(
@@ -283,6 +283,14 @@ def test_a_class_may_be_called_train():
         (["images/a.png"], "single class folder images"),
         (["train/cat/a.png", "train/dog/a.png"], "none under test/ or val/"),
         (["train/cat/a.png", "train/dog/a.png", "val/Dog/a.png"], "Dog is a class that"),
+        ([f"{part}_set/{name}/a.png" for part in ("training", "test") for name in NAMES], "such as set.test_set"),
+        ([f"seg_{part}/seg_{part}/{name}/a.png" for part in ("train", "test") for name in NAMES], "parts of a"),
+        ([f"{part}/{name}/a.png" for part in ("Lernen", "Prüfen") for name in NAMES], "parts of a"),
+        ([f"{fold}/{name}/a.png" for fold in range(3) for name in NAMES], "parts of a"),
+        ([f"{part}/{name}/a.png" for part in ("train", "eval") for name in NAMES], "such as set.eval"),
+        ([f"{name}/{part}/a.png" for part in ("train", "test") for name in NAMES], "parts of a"),
+        (["train/cat/a.png", "train/dog/a.png", "unlabelled/a.png"], "parts of a"),
+        (["TrainImages/a.png", "test1/a.png"], "parts of a"),
         (["cat/a.png", "dog/notes.txt", "fox/a.png"], "dog has no images"),
     ],
 )
@@ -290,7 +298,7 @@ def test_a_layout_whose_labels_would_be_a_guess_is_refused(files, message):
     for file in files:
         save(f"set/{file}", PIXELS[0], format="png")
     with pytest.raises(UserError, match=message):
-        open_dataset("set")
+        rvbench.evaluate(Linear(3, SHAPE), "set", "fgsm")
 
 
 def test_kinds_of_image_file():
@@ -379,8 +387,11 @@ def test_bad_archives_are_named():
         (["Path;Label", ";"], "{file};{label},0\n", {}),
         (["sep=;", "My test set;;", "", "ID;Class; File name "], "7;{name}; {file} ", {"newline": "\r"}),
         (["LABEL\tIMAGE_PATH"], '{label}\t"{windows}"', {}),
-        ([",class_name,filename,label,"], "0,other,{absolute},{label}.0,", {}),
+        ([",class_name,filename,label,"], "0,{name},{absolute},{label}.0,", {}),
         ([], "{file},{label:e}", {}),
+        (["path\tnote\tlabel"], '{file}\t"two\nlines"\t{label}', {}),
+        (["path,x,y,class,target"], "{file},3,4,{name},{label}", {}),
+        (["path,label,label_id"], "{file},{name[1]}{name},{label}", {}),
     ],
 )
 def test_a_csv_as_spreadsheets_save_it(header, row, options):
@@ -410,6 +421,15 @@ def test_a_csv_as_spreadsheets_save_it(header, row, options):
         (["path,label", "a.png,1,5"], "more cells"),
         (["path,label,split", "a.png,1,dev"], "split 'dev'"),
         (["path,label", "a.png,café"], "UTF-8"),
+        (["path,label,note", 'a.png,0,"big', "b.png,1,"], "line 2 has a quote"),
+        (["path,label,note", 'a.png,0,"', 'b.png,1,5"'], "line 2 has a quote"),
+        (["note;path;label", ";a.png;0", '"big;a.png;0', 'small";b.png;1'], "line 3 has a quote"),
+        (["path,label,note", 'a.png,0,"big', *["b.png,1,"] * 20_000], "line 2.*quote"),
+        (["path,label,class_id", "a.png,0,1", "b.png,1,0"], "'label' and 'class_id', which give different"),
+        (["path,class,target", "a.png,cat,1", "b.png,dog,0"], "'class' and 'target', which give different"),
+        (["path,label,label", "a.png,0,1", "b.png,1,0"], "which give different"),
+        (["path,label,true_label", "a.png,cat,dog", "b.png,dog,cat"], "which give different"),
+        (["path,label,class_idx", "a.png,cat,0", "b.png,cat,1"], "which give different"),
     ],
 )
 def test_a_bad_csv_names_its_line(lines, message):

@@ -1,0 +1,150 @@
+"""A source of images made to suit each model: scaled as it expects, and labelled in the order of its outputs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+
+from rvbench.core.errors import Finding, UserError
+from rvbench.data import Dataset, as_dataset
+from rvbench.data.class_lists import Classes, ClassList, read_classes
+from rvbench.data.classes import is_class_number
+from rvbench.data.image_files import MixedSizes, Preprocessing
+from rvbench.data.imagenet import WORDNET_ID, imagenet_classes
+from rvbench.data.images import Images, TensorImages
+from rvbench.evaluation.labels import CLASSES_CURE
+from rvbench.evaluation.prepared import Conditions, prepare
+from rvbench.models.named import NamedModel
+from rvbench.models.traits import class_lists, is_from_hub, preprocessing_of
+
+
+@dataclass(kw_only=True)
+class Inputs:
+    source: Any
+    data_dir: Any = None
+    resize: str | int | None = None
+    classes: Classes | None = None
+    n: int | None = None  # a long source in memory is read no further than this needs
+    _opened: dict[Any, Dataset] = field(default_factory=dict)
+
+    def dataset(self) -> Dataset:
+        """For rvbench's own defenses, which learn whatever labels they are given."""
+        if self.resize == "model":
+            raise UserError("--resize model is for --model. For a defense, give a size, like --resize 64.")
+        dataset = self._open(self.resize)
+        return _by_users_list(dataset, self._given) if self._given else _as_it_is(dataset)
+
+    def suited_to(self, named: NamedModel, device: torch.device) -> tuple[NamedModel, Dataset]:
+        """The images for a user's model, and the model with any warning about their labels."""
+        dataset = self._scaled_for(named)
+        outputs = cache(lambda: _outputs(named, dataset.test, device))
+        if self._given:
+            if len(self._given) > (outputs() or len(self._given)):
+                raise UserError(
+                    f"{self._given.source} numbers {len(self._given)} classes, but {named.name} has {outputs()} "
+                    "outputs. Give one name for each output, with no heading, and count from 0."
+                )
+            return named, _by_users_list(dataset, self._given)
+        classes = next(_lists_of(named, dataset, outputs), None)
+        if classes is None:
+            return named, _as_it_is(dataset)
+        written = dataset.written_labels()
+        numbers = {name: classes.number_of(name) for name in written}
+        unknown = [name for name, number in numbers.items() if number is None]
+        if not unknown or _are_numbers(written):
+            return named, _renumbered(dataset, classes, {} if unknown else numbers)
+        message = f"The images have the class {unknown[0]!r}, but {classes.source} does not"
+        if dataset.named_classes and any(number not in (None, written[name]) for name, number in numbers.items()):
+            raise UserError(f"{message}, and it orders the others differently. {CLASSES_CURE}")
+        if len(unknown) < len(written) == outputs() and all(numbers[name] in (None, written[name]) for name in written):
+            return named, _as_it_is(dataset)  # a few names are worded differently, and the others agree
+        warning = Finding("classes_unmatched", f"{message}, so its order of classes was not used. {CLASSES_CURE}")
+        return replace(named, findings=(*named.findings, warning)), _as_it_is(dataset)
+
+    @cached_property
+    def _given(self) -> ClassList | None:
+        return None if self.classes is None else read_classes(self.classes)
+
+    def _open(self, resize: str | int | Preprocessing | None) -> Dataset:
+        if resize not in self._opened:
+            self._opened[resize] = as_dataset(self.source, self.n, self.data_dir, resize)
+        return self._opened[resize]
+
+    def _scaled_for(self, named: NamedModel) -> Dataset:
+        if self.resize != "model":
+            dataset = self._open(self.resize)
+            try:
+                dataset.test  # noqa: B018 (reads the sizes)
+                return dataset
+            except MixedSizes:
+                if not is_from_hub(named.model):
+                    raise
+        return self._open(preprocessing_of(named))
+
+
+def _lists_of(named: NamedModel, dataset: Dataset, outputs: Callable[[], int | None]) -> Iterator[ClassList]:
+    """A list of another length belongs to a part of the model, such as a backbone under a new head."""
+    for names in class_lists(named.model):
+        with suppress(UserError):  # an attribute of that name may hold anything
+            if len(classes := ClassList.of(names, f"the model {named.name}")) == outputs():
+                yield classes
+    ids = [WORDNET_ID.match(name) for name in dataset.written]
+    if ids and all(found and found[0] in imagenet_classes() for found in ids) and outputs() == 1000:
+        yield ClassList.of(list(imagenet_classes()), "ImageNet's usual order")
+
+
+def _outputs(named: NamedModel, images: Images, device: torch.device) -> int | None:
+    """None for a model that fails. The run itself will then say why."""
+    one = TensorImages(images[:1][0], torch.zeros(1, dtype=torch.int64))
+    conditions = Conditions(images=one, dataset="", profile="", seed=0, device=device)
+    with suppress(Exception), prepare(named, conditions) as prepared:
+        return prepared.target.num_classes
+    return None
+
+
+def _by_users_list(dataset: Dataset, classes: ClassList) -> Dataset:
+    written = dataset.written_labels()
+    numbers = {name: classes.number_of(name) for name in written}
+    unknown = [name for name, number in numbers.items() if number is None]
+    known = [name for names in classes.names.values() for name in names]
+    if unknown and (not _are_numbers(written) or all(map(is_class_number, known))):
+        near = get_close_matches(unknown[0], known, n=1)
+        hint = f"Its nearest name is {near[0]!r:.60}" if near else f"Its first name is {known[0]!r:.60}"
+        raise UserError(
+            f"The images have the class {unknown[0]!r}, but {classes.source} does not. {hint}. Give each class the "
+            f"name that it has in {dataset.source}."
+        )
+    return _renumbered(dataset, classes, {} if unknown else numbers)
+
+
+def _are_numbers(written: dict[str, int]) -> bool:
+    return all(map(is_class_number, written))
+
+
+def _renumbered(dataset: Dataset, classes: ClassList, numbers: dict[str, Any]) -> Dataset:
+    """Without `numbers` the labels are numbers already, and the list only names them."""
+    if not numbers:
+        return replace(_as_it_is(dataset), load_test=lambda: dataset.test, class_names=classes.readable_names())
+    seen: dict[int, str] = {}
+    for name, number in numbers.items():
+        other = seen.setdefault(number, name)
+        if other != name and not {other, name} <= set(classes.names[number]):
+            raise UserError(f"{other!r} and {name!r} are both class {number} of {classes.source}. Rename one.")
+    # A list with gaps has been written with the outputs' numbers in mind; one without may simply be too short.
+    counted = len(classes) if len(classes.names) >= len(classes) - 1 else 0
+    return replace(
+        dataset.relabelled(numbers),
+        class_names=classes.readable_names(),
+        named_classes=counted,
+        numbering=f"The classes are numbered as in {classes.source}.",
+    )
+
+
+def _as_it_is(dataset: Dataset) -> Dataset:
+    if dataset.doubt:
+        raise UserError(dataset.doubt)
+    return dataset
