@@ -1,49 +1,59 @@
-"""The leaderboard as one HTML file that loads nothing else."""
+"""The leaderboard as one HTML file that loads nothing else. Its parts are in the folder page/."""
 
-from collections import Counter
+import re
+import tomllib
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup, escape
 
 from rvbench.core.files import atomic_write
+from rvbench.core.radius import format_eps
 from rvbench.papers.experiment import load_papers
 from rvbench.papers.results import Archive, Results
-from rvbench.records.ranking import board_of
+from rvbench.records.ranking import STRONG_ATTACKS
 from rvbench.records.schema import Json, RankedRow
 from rvbench.records.store import Store
-from rvbench.records.summaries import defense_label
+from rvbench.reports.page.boards import page_boards
+from rvbench.reports.page.models import ModelFacts
 from rvbench.reports.papers import claims_section
-from rvbench.reports.row_commands import RowCommands
-from rvbench.reports.runs import threat_label
 from rvbench.reports.tables import percent
 
+GLOSSARY = Path(__file__).with_name("page") / "glossary.toml"
 TEMPLATE = Path(__file__).with_name("leaderboard.html")
+
+ROWS_AT_ONCE = 100  # a browser takes seconds to lay out thousands of rows
+
+
+def read_glossary() -> Json:
+    return tomllib.loads(GLOSSARY.read_text(encoding="utf-8"))
 
 
 def write_page(rows: Sequence[RankedRow], store: Store, path: Path) -> None:
-    archive = Archive(store)
-    commands = RowCommands(archive)
-    boards = [_board(list(board), commands) for _, board in groupby(rows, board_of)]
-    claims = [
-        (paper.title, claims_section(Results(archive, paper, scale)))
-        for paper in load_papers("all")
-        for scale in archive.scales(paper)
-    ]
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["percent"] = percent
-    page = environment.from_string(TEMPLATE.read_text(encoding="utf-8")).render(boards=boards, claims=claims)
+    """With no rows, the page says how to make some."""
+    archive, papers = Archive(store), load_papers("all")
+    glossary = read_glossary()
+    results = [Results(archive, paper, scale) for paper in papers for scale in archive.scales(paper)]
+    environment = Environment(
+        loader=FileSystemLoader(TEMPLATE.parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"percent": percent, "radius": format_eps}
+    environment.globals |= {"glossary": glossary, "strong_attacks": sorted(STRONG_ATTACKS, reverse=True)}
+    environment.globals |= {"rows_at_once": ROWS_AT_ONCE, "command": _command}
+    page = environment.get_template(TEMPLATE.name).render(
+        boards=page_boards(rows, archive, ModelFacts(rows, papers, results, glossary["defenses"])),
+        claims=[(each.paper.title, claims_section(each)) for each in results],
+    )
     with atomic_write(path) as file:
         file.write(page.encode(errors="backslashreplace"))
 
 
-def _board(rows: list[RankedRow], commands: RowCommands) -> Json:
-    namesakes = Counter(map(defense_label, rows))
-    for_page = [
-        dict(row)
-        | {"label": defense_label(row) + (f"@{row['model']}" if namesakes[defense_label(row)] > 1 else "")}
-        | {"commands": commands(row)}
-        for row in rows
-    ]
-    return {**rows[0], "threat": threat_label(rows[0]), "rows": for_page}
+def _command(text: str) -> Markup:
+    """Each flag gets an element of its own, or else a line could break between its hyphens."""
+    marked = re.sub(r"(?<= )--[a-z-]+(?= )", r"<span>\g<0></span>", str(escape(text)))
+    return Markup(f'<code class="command">{marked}</code>')

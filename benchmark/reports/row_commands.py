@@ -2,10 +2,12 @@
 
 import shlex
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from rvbench.core.radius import format_eps
 from rvbench.papers.results import Archive, fingerprint
-from rvbench.records.schema import RankedRow, StoredRun
+from rvbench.records.schema import Json, RankedRow, StoredRun
 from rvbench.records.summaries import attack_label
 
 # The registry would import torch.
@@ -18,14 +20,21 @@ class RowCommands:
     def __init__(self, archive: Archive) -> None:
         self.archive = archive
         self.of_papers = {entry["record"]: entry["command"] for entry in archive.entries.values() if "record" in entry}
-        self.detectors = {record["detector"] for record in archive.records.values() if "detector" in record}
+        self.detections = list(archive.store.all("detections"))
+        self.detectors = {record["detector"] for record in self.detections}
+        self.by_test = defaultdict(list)
+        for record in self.detections:
+            self.by_test[_test_of(record, record["detector"])].append(record)
 
     def __call__(self, row: RankedRow) -> list[str]:
-        # A paper may sample its images, and `run` cannot.
-        commands = [self.of_papers[key] for key in map(fingerprint, row["runs"]) if key in self.of_papers]
-        alike = defaultdict(list)
+        commands, alike = [], defaultdict(list)
         for run in row["runs"]:
-            if fingerprint(run) not in self.of_papers:
+            # A paper may sample its images, and `run` cannot.
+            if self.of_papers and (command := self.of_papers.get(fingerprint(run))):
+                commands.append(command)
+            elif detections := self.by_test.get(_test_of(run, run["source"])):
+                commands += _detect_commands(run, detections)
+            else:
                 alike[tuple(self._words(run))].append(run["attack"])
         for (verb, *words), attacks in alike.items():
             chosen = ["--attack", ",".join(attacks)] if verb == "run" else []
@@ -34,21 +43,11 @@ class RowCommands:
 
     def _words(self, run: StoredRun) -> list[str]:
         """All but the attack."""
-        name, source, changes = run["defense"], run["source"], run["defense_changes"]
-        is_own, is_guarded = run["provenance"]["defense_settings"] is None, source in self.detectors
-        verb = "detect" if is_guarded else "audit" if run["attack"] == AUDIT_ONLY else "run"
-        words = [verb, *(["--model", "MODEL"] if is_own else ["--defense", name])]
+        source = run["source"]
+        words = ["audit" if run["attack"] == AUDIT_ONLY else "run", *_model_words(run)]
         if source:
-            words += ["--detector", source] if is_guarded else ["--source", "MODEL" if ":" in source else source]
-        settings = {f"{run['attack']}.{key}": value for key, value in run["attack_changes"].items()}
-        if "trained_on" in changes:
-            words += ["--weights", "WEIGHTS"]
-        else:
-            settings |= {f"{name}.{key}": value for key, value in changes.items()}
-        words += [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
-        words += ["--norm", run["norm"], "--eps", ",".join(map(_exactly, self._radii(run)))]
-        words += ["--dataset", run["dataset"] if run["dataset"] in NAMED_DATASETS else "DATASET"]
-        return [*words, "--profile", run["profile"], "--n", str(run["n"]), "--seed", str(run["seed"])]
+            words += ["--source", "SOURCE" if ":" in source else source]
+        return [*words, *_set_words(run["attack"], run["attack_changes"]), *_test_words(run, self._radii(run))]
 
     def _radii(self, run: StoredRun) -> list[float]:
         """A run may include the points found at smaller radii."""
@@ -59,6 +58,41 @@ class RowCommands:
             if (attack_label(other), other["seed"]) == (attack_label(run), run["seed"]):
                 return [*self._radii(other), run["eps"]]
         return [smaller, run["eps"]]
+
+
+def _test_of(record: Mapping[str, Any], detector: str | None) -> tuple:
+    """What a detection shares with the runs that were aimed at its detector."""
+    fields = ("defense", "defense_changes", "dataset", "profile", "n", "seed", "norm", "eps")
+    return detector, *(str(record[name]) for name in fields)
+
+
+def _detect_commands(run: StoredRun, detections: list[Json]) -> Iterator[str]:
+    """`detect` always runs an attack that ignores the detector too, so it is given one that the row has faced."""
+    default: Json = {"attack": "pgd", "attack_changes": {}}
+    unaware = next((record for record in detections if not record["aware"]), default)
+    for aware in (record for record in detections if record["aware"]):
+        words = ["rvbench", "detect", *_model_words(run), "--detector", aware["detector"]]
+        words += [*_set_words(aware["detector"], aware["detector_changes"]), "--attack", unaware["attack"]]
+        words += [*_set_words(unaware["attack"], unaware["attack_changes"]), *_set_words("", aware["attack_changes"])]
+        yield shlex.join([*words, *_test_words(run, [run["eps"]])])
+
+
+def _model_words(run: StoredRun) -> list[str]:
+    name, changes = run["defense"], run["defense_changes"]
+    if run["provenance"]["defense_settings"] is None:
+        return ["--model", "MODEL"]
+    return ["--defense", name, *(["--weights", "WEIGHTS"] if "trained_on" in changes else _set_words(name, changes))]
+
+
+def _set_words(method: str, changes: Json) -> list[str]:
+    prefix = f"{method}." if method else ""
+    return [word for key, value in changes.items() for word in ("--set", f"{prefix}{key}={value}")]
+
+
+def _test_words(run: StoredRun, radii: list[float]) -> list[str]:
+    words = ["--norm", run["norm"], "--eps", ",".join(map(_exactly, radii))]
+    words += ["--dataset", run["dataset"] if run["dataset"] in NAMED_DATASETS else "DATASET"]
+    return [*words, "--profile", run["profile"], "--n", str(run["n"]), "--seed", str(run["seed"])]
 
 
 def _exactly(eps: float) -> str:

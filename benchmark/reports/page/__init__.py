@@ -1,0 +1,1 @@
+"""The parts of the leaderboard page, which leaderboard_page.py puts together."""
