@@ -96,6 +96,7 @@ def test_a_view_survives_a_reload_and_can_be_linked(tab, tmp_path):
     tab.open(page)
     tab.choose("#dataset", "mine & #1")
     assert (tab.each(NAMES), tab.each(".line .rank")) == (["fat", "acn"], ["1", "2"])
+    assert tab.each(".finding")[0].endswith("A hidden ablation scores higher, with 50.0%.")
     for control in ("#all", "[data-sort=clean]", "[data-sort=clean]", NAMES, "nav a"):
         tab.click(control)
 
