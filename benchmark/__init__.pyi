@@ -17,9 +17,11 @@ from .attacks import Attack as Attack
 from .attacks import register_attack as register_attack
 from .core.errors import UserError as UserError
 from .core.model import Ensemble as Ensemble
+from .core.model import Guarded as Guarded
 from .defenses import Defense as Defense
 from .defenses import LossDefense as LossDefense
 from .defenses import register_defense as register_defense
 from .defenses.detectors import Detector as Detector
 from .defenses.detectors import register_detector as register_detector
+from .models.rejection import RejectClass as RejectClass
 from .records.frames import to_frame as to_frame

@@ -39,7 +39,7 @@ class Ensemble(nn.Module):
 
 
 class Guarded(nn.Module):
-    """A classifier behind a detector. Calling it gives the classifier's logits alone."""
+    """A classifier behind a detector. Subclasses supply `guarded`. Calling it gives the logits alone."""
 
     def guarded(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Logits (B, K) and alarm (B,). An input is rejected when its alarm is above 0."""
@@ -49,13 +49,21 @@ class Guarded(nn.Module):
         """The same with an alarm that has a gradient, on a scale of about 1, for attacks to search on."""
         return self.guarded(x)
 
+    def forward(self, x: Tensor) -> Tensor:
+        return self.guarded(x)[0]
+
 
 def log_mean_probability(member_logits: Tensor) -> Tensor:
+    if member_logits.ndim < 3 or member_logits.shape[-1] < 2:
+        raise UserError("Each member of an ensemble must return a logit for each class, also where there are only 2.")
     return member_logits.float().log_softmax(-1).logsumexp(0) - math.log(len(member_logits))
 
 
 def as_logits(output: Any, batch: int) -> Tensor:
-    """The (B, K) scores inside whatever a model returns, in float32 unless they are float64."""
+    """The (B, K) scores inside whatever a model returns, in float32 unless they are float64.
+
+    A single logit z becomes the two logits (0, z).
+    """
     if isinstance(output, Mapping):
         output = next(iter(output.values())) if len(output) == 1 else output.get("logits", output)
     elif hasattr(output, "logits"):
@@ -67,19 +75,23 @@ def as_logits(output: Any, batch: int) -> Tensor:
             f"The model returned a {type(output).__name__} without logits. Return a tensor, a tuple that starts "
             "with one, a dict with the key 'logits' or an object with .logits."
         )
+    if output.is_floating_point() and output.shape in ((batch,), (batch, 1), () if batch == 1 else None):
+        output = nn.functional.pad(output.reshape(batch, 1), (1, 0))
     if batch == 1 and output.ndim == 1:  # the model ends in squeeze()
         output = output[None]
     if output.ndim != 2 or len(output) != batch or output.shape[1] < 2:
         raise UserError(
-            f"The model returned shape {tuple(output.shape)} for {batch} images; expected ({batch}, classes) with "
-            "at least 2 classes. For a single logit z, return torch.cat([torch.zeros_like(z), z], 1)."
+            f"The model returned shape {tuple(output.shape)} of {output.dtype} for {batch} images. Return logits of "
+            f"shape ({batch}, classes), or for 2 classes one logit or probability for each image."
         )
-    return output if output.dtype == torch.float64 else output.float()
+    # A copy, since a model may write each result into the same tensor.
+    return output.to(torch.float64 if output.dtype == torch.float64 else torch.float32, copy=True)
 
 
 def _only_scores(outputs: tuple | list, batch: int) -> Any:
-    matrices = [item for item in outputs if isinstance(item, Tensor) and item.ndim == 2 and len(item) == batch]
-    return matrices[0] if matrices else outputs
+    tensors = [item for item in outputs if isinstance(item, Tensor)]
+    matrices = [item for item in tensors if item.ndim == 2 and len(item) == batch]
+    return matrices[0] if matrices else next((item for item in tensors if item.numel() == batch), outputs)
 
 
 def input_dtype(model: nn.Module) -> torch.dtype:
@@ -90,7 +102,7 @@ def input_dtype(model: nn.Module) -> torch.dtype:
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
     """Evaluation mode for the block; afterwards each submodule is back in the mode it had."""
-    modes = {module: module.training for module in model.modules()}
+    modes = {module: module.training for module in model.modules() if hasattr(module, "training")}  # not if frozen
     if not any(modes.values()):
         yield
         return
@@ -98,7 +110,7 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        model.train(modes[model])
+        model.train(modes.get(model, False))
         for module, training in modes.items():
             module.training = training
 

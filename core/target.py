@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rvbench.core.errors import Finding
+from rvbench.core.errors import Finding, UserError
 from rvbench.core.model import Guarded, as_logits, input_dtype
 
 
@@ -30,10 +30,11 @@ class Target:
     num_classes: int = 0
     randomized: bool = False
     probabilities: bool = False  # the model returns probabilities, which attacks get as logarithms
-    writes_input: bool = False  # the model changes its input in place, so it is given a copy
+    writes_input: bool = False  # the model may change its input in place, so it is given a copy
     batch_size: int = 256
     ledger: Ledger = field(default_factory=Ledger)
     memo: dict[str, Any] = field(default_factory=dict)  # costly things that depend on the model alone
+    sigmoid: bool = False  # its `probabilities` are a single one, that of class 1
 
     def __call__(self, x: Tensor) -> Tensor:
         """Logits (B, K) of one forward pass."""
@@ -59,7 +60,10 @@ class Target:
             return self(x), x.new_full((len(x),), -torch.inf)
         route = self.model.guarded_surrogate if surrogate else self.model.guarded
         logits, alarm = route(self._handed_over(x))
-        both = self.count(torch.cat([self._as_logarithms(logits.float()), alarm.float()[:, None]], 1), x)
+        if alarm.numel() != len(x):
+            raise UserError(f"guarded(x) returned an alarm of shape {tuple(alarm.shape)}. Return one for each image.")
+        logits = self._as_logarithms(as_logits(logits, len(x)).float())
+        both = self.count(torch.cat([logits, alarm.float().reshape(-1, 1)], 1), x)
         return both[:, :-1], both[:, -1]
 
     def count(self, output: Tensor, x: Tensor, passes: int = 1) -> Tensor:
@@ -100,5 +104,7 @@ class Target:
         return x.to(self.dtype, copy=self.writes_input)
 
     def _as_logarithms(self, scores: Tensor) -> Tensor:
+        if self.probabilities and self.sigmoid:
+            scores = torch.stack([1 - scores[..., -1], scores[..., -1]], -1)
         # Below this floor the derivative of the logarithm overflows on its way back.
         return scores.clamp_min(1e-35).log() if self.probabilities else scores

@@ -1,9 +1,11 @@
 """Finds the weights of a defense or a detector among the shipped and the cached ones, or trains them."""
 
+import copy
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
@@ -13,6 +15,7 @@ from filelock import FileLock, Timeout
 from torch import nn
 from tqdm import tqdm
 
+from rvbench.core.code_digest import code_digests
 from rvbench.core.errors import UserError
 from rvbench.core.files import cache_folder
 from rvbench.core.keys import digest
@@ -49,7 +52,7 @@ class BaseRecipe(Generic[Loaded]):
     profile: str
     training_images: Callable[[], Split] = field(compare=False)
 
-    @property
+    @cached_property
     def key(self) -> str:
         raise NotImplementedError
 
@@ -78,7 +81,15 @@ class BaseRecipe(Generic[Loaded]):
         return next((path for path in (self.shipped_path, self.cached_path) if path.exists()), None)
 
     def with_images(self, training_images: Callable[[], Split]) -> Self:
-        return replace(self, training_images=training_images)
+        """A copy that keeps the key, since a plug-in's globals may differ on the worker that trains it."""
+        recipe = copy.copy(self)
+        vars(recipe).update(key=self.key, training_images=training_images)
+        return recipe
+
+    def say_why_not_cached(self, method: Method) -> None:
+        others = sorted(self.cached_path.parent.glob(f"{self.name}-*.safetensors"))
+        if others and self.cached_path not in others and code_digests(method):
+            say(f"The cached weights of {self.name}, such as {others[0]}, are of other code, settings or images.")
 
     def trainer_of(self, defense: Defense, device: torch.device) -> Trainer:
         return Trainer(defense, self.task, self.training_images(), self.cached_path.with_suffix(""), device)
@@ -107,15 +118,16 @@ class Recipe(BaseRecipe[Trained]):
 
     defense: Defense
     test_accuracy: Callable[[nn.Module], dict[str, Any]] = field(compare=False)  # recorded, never used to choose
+    command: str = field(default="`rvbench train`", compare=False)  # the one that trains it
 
-    @property
+    @cached_property
     def key(self) -> str:
-        changed = changed_settings(self.defense)
-        return digest(self.name, self.defense.version, changed, asdict(self.task), self.training_digest)[:16]
+        method = self.name, self.defense.version, weight_settings(self.defense)
+        return digest(*method, asdict(self.task), self.training_digest, *code_digests(self.defense))[:16]
 
     @property
     def cure(self) -> str:
-        return f"Leave out --no-train, or run `rvbench train --defense {self.name}` with the same flags."
+        return f"Leave out --no-train, or first run {self.command}."
 
     def trainer(self, device: torch.device) -> Trainer:
         return self.trainer_of(self.defense, device)
@@ -124,6 +136,7 @@ class Recipe(BaseRecipe[Trained]):
         return load(path)
 
     def make(self, device: torch.device) -> Trained:
+        self.say_why_not_cached(self.defense)
         self.announce(self.trainer(device))
         trainer, started = self.trainer(device), time.perf_counter()
         model = trainer.train(self.name)
@@ -138,10 +151,16 @@ class Recipe(BaseRecipe[Trained]):
         return load(self.cached_path)
 
 
-def changed_settings(method: Method) -> dict[str, Any]:
-    """Only these enter a key, so that a release which adds a setting still finds older weights."""
+def weight_settings(method: Method) -> dict[str, Any]:
+    """The settings that enter the key of a weight file.
+
+    Those of a built-in method do so only where they differ from their defaults, so that a release which adds a setting
+    still finds older weights. A plug-in's defaults may be edited at any time, so they count too.
+    """
     defaults = {name: setting.default for name, setting in method.__dataclass_fields__.items()}
     changed = {name: value for name, value in method.settings().items() if value != defaults[name]}
+    if code_digests(method):
+        changed = method.keyed_settings()
     return {name: value for name, value in changed.items() if name not in method.ignored_by_weights}
 
 

@@ -24,7 +24,11 @@ def compare(
     rows = stored_rows(results, dataset, norm, eps)
     firsts, seconds = (_by_board(name, rows) for name in (first, second))
     pairs = [(firsts[board], seconds[board]) for board in firsts if board in seconds]
-    records = [_difference(one, other) for one, other in pairs if one["attacks"].keys() & other["attacks"].keys()]
+    records = [
+        _difference(one, other, _label(first, one), _label(second, other))
+        for one, other in pairs
+        if one["attacks"].keys() & other["attacks"].keys()
+    ]
     if not records:
         raise UserError(
             f"{first} and {second} have no attack in common on the same images and threat, so they cannot be paired. "
@@ -39,14 +43,20 @@ def _by_board(name: str, rows: list[RankedRow]) -> dict[tuple, RankedRow]:
         if name in row_names(row) and (other := found.setdefault(board_of(row), row)) is not row:
             raise UserError(f"Several models are called {name}. Say which: {other['model']} or {row['model']}.")
     if not found:
-        raise unknown_name("stored model", name, map(defense_label, rows))
+        raise unknown_name(
+            "stored model", name, (known for row in rows for known in (defense_label(row), *row["other_names"]))
+        )
     return found
 
 
-def _difference(first: RankedRow, second: RankedRow) -> Comparison:
+def _label(name: str, row: RankedRow) -> str:
+    return name if name in row["other_names"] else defense_label(row)
+
+
+def _difference(first: RankedRow, second: RankedRow, first_name: str, second_name: str) -> Comparison:
     # An attack that only one of them faced would count against that one.
     shared = [attack for attack in first["attacks"] if attack in second["attacks"]]
-    record: Json = {"first": defense_label(first), "second": defense_label(second), "attacks": shared}
+    record: Json = {"first": first_name, "second": second_name, "attacks": shared}
     record |= {"dataset": first["dataset"], "n": first["n"], "norm": first["norm"], "eps": first["eps"]}
     worst = [worst_case_run([run for run in row["runs"] if attack_label(run) in shared]) for row in (first, second)]
     for kind, prefix in (("robust", ""), ("clean", "clean_")):

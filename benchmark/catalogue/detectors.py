@@ -8,6 +8,7 @@ from typing import Any
 from rvbench.attacks import attacks
 from rvbench.catalogue.methods import loaded_or_pending, named_attack, pending_defense, recipe_for, route_settings
 from rvbench.catalogue.setup import Setup
+from rvbench.core.code_digest import code_digests
 from rvbench.core.errors import UserError
 from rvbench.core.method import Method
 from rvbench.core.threat import Threat
@@ -20,7 +21,6 @@ from rvbench.evaluation.cells import require_norms
 from rvbench.evaluation.detection import DetectionSetup, plan_detection, run_detection
 from rvbench.evaluation.failures import Failure, PartlyFailed
 from rvbench.evaluation.scheduler import PendingModel, Scheduler
-from rvbench.models.identity import source_digests
 from rvbench.models.named import NamedModel
 from rvbench.records.summaries import public_fields
 
@@ -96,6 +96,7 @@ def _guard(
         name=name,
         detector=detector,
         classifier=classifier.model,
+        classifier_code=[*classifier.code, classifier.settings] if classifier.code else [],
         unseen=unseen,
         task=origin.task,
         training_digest=origin.training_digest,
@@ -107,7 +108,8 @@ def _guard(
     named = partial(
         NamedModel,
         name,
-        settings=identity | {"source": source_digests({type(detector)})},
+        settings=identity | {"source": []},  # a field of the released keys
+        code=[*classifier.code, *code_digests(detector)],
         changes=detector.changes_from(detectors[name].create(setup.profile, data.family)),
     )
     if setup.no_train:

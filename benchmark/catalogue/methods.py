@@ -1,5 +1,6 @@
 """From names and --set values to configured attacks and trained defenses."""
 
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,10 +10,13 @@ import torch
 from torch import nn
 
 from rvbench.attacks import attacks
+from rvbench.core.code_digest import code_digests
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.method import Method
 from rvbench.core.progress import say
+from rvbench.data import datasets
 from rvbench.data.images import Dataset, Images
+from rvbench.defaults import DEFAULT_DATASET
 from rvbench.defenses import defenses, recipes
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.training.data import Split
@@ -72,7 +76,18 @@ def recipe_for(name: str, dataset: Dataset, profile: str, settings: Mapping[str,
         profile=profile,
         training_images=partial(_in_memory, training),
         test_accuracy=partial(_test_accuracy, dataset.test),
+        command=_train_command(name, dataset, profile, settings),
     )
+
+
+def _train_command(name: str, dataset: Dataset, profile: str, settings: Mapping[str, Any]) -> str:
+    """In full, because --seed and --batch-size would make `train` train other weights."""
+    words = ["rvbench", "train", "--defense", name, "--profile", profile]
+    words += [word for setting, value in settings.items() for word in ("--set", f"{setting}={value}")]
+    if dataset.name not in datasets.names():
+        return f"`{shlex.join(words)}`, adding only your --dataset and any flags that say how to read it"
+    folder = "" if dataset.name == DEFAULT_DATASET else ", adding only your --data-dir if you gave one"
+    return f"`{shlex.join([*words, '--dataset', dataset.name])}`{folder}"
 
 
 def named_defense(trained: recipes.Trained, dataset: Dataset, profile: str) -> NamedModel:
@@ -81,7 +96,9 @@ def named_defense(trained: recipes.Trained, dataset: Dataset, profile: str) -> N
     if description["dataset"] != dataset.name:
         changes["trained_on"] = description["dataset"]
     settings = {**trained.defense.keyed_settings(), "version": trained.defense.version}
-    return NamedModel(name, trained.model, description["clean_accuracy"], settings, changes)
+    return NamedModel(
+        name, trained.model, description["clean_accuracy"], settings, changes, code_digests(trained.defense)
+    )
 
 
 def trained_defense(

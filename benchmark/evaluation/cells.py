@@ -11,21 +11,26 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from rvbench.attacks.base import Attack
-from rvbench.core.errors import Finding
+from rvbench.core.code_digest import code_digests
+from rvbench.core.errors import Finding, UserError
 from rvbench.core.files import atomic_write
 from rvbench.core.keys import digest
 from rvbench.core.model import Guarded
 from rvbench.core.progress import say
 from rvbench.core.threat import Threat
+from rvbench.evaluation.freshness import read_fresh, torch_release
+from rvbench.evaluation.inspection import reject_class_notes
 from rvbench.evaluation.prepared import PreparedModel
 from rvbench.evaluation.shards import Shard, ShardResult
-from rvbench.models.identity import source_digests
 from rvbench.records.outcomes import Outcomes, concatenate
 from rvbench.records.schema import Json, RunNames, StoredRun
 from rvbench.records.store import Store
-from rvbench.records.summaries import accuracy_fields, robust_outcomes, total_effort
+from rvbench.records.summaries import accuracy_fields, defense_label, remark, robust_outcomes, total_effort
 
 JUDGE_VERSION = 2  # raise it when the judge, the sharding or the seeding changes
+
+# These depend on how a model and its images were given, which a key does not cover.
+_OF_THE_COMMAND = ("untrained", "weights_chosen", "not_normalized", "accuracy_mismatch", "classes_missing")
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,8 @@ class NamedAttack:
 
     @cached_property
     def identity(self) -> list:
-        """A plug-in's author may forget to raise its version, so its source counts too."""
-        return [self.name, self.attack.version, self.attack.keyed_settings(), source_digests({type(self.attack)})]
+        """A plug-in's author may forget to raise its version, so its code counts too."""
+        return [self.name, self.attack.version, self.attack.keyed_settings(), code_digests(self.attack)]
 
 
 def require_norms(attacks: Sequence[NamedAttack], threats: Sequence[Threat]) -> None:
@@ -58,6 +63,7 @@ class Cell:
     points: Tensor | None = None  # each image's worst point, if they are kept
     _results: dict[int, ShardResult] = field(default_factory=dict)
     _computed: bool = False
+    _earlier_names: set[str] = field(default_factory=set)
 
     def __str__(self) -> str:
         return f"{self.prepared.named.name}, {self.attack.name}, {self.threat}"
@@ -65,16 +71,17 @@ class Cell:
     @cached_property
     def key(self) -> str:
         conditions = self.prepared.conditions
-        models = self.prepared.key, self.source and self.source.key
+        models = [model and model.identity(self.store).key for model in (self.prepared, self.source)]
         work = self.attack.identity, asdict(self.threat), self.smaller and self.smaller.key
         return digest(JUDGE_VERSION, models, conditions.images.digest, work, conditions.seed)
 
     def missing_shards(self) -> dict[int, Shard]:
         """What remains to be run, by index, after taking all that the store has."""
-        stored: StoredRun | None = None if self.keep_points else self.store.read("runs", self.key)
-        if stored:
-            self.record = {**stored, **self._names(), "cached": True}
+        stored: StoredRun | None = read_fresh(self.store, "runs", self.key, str(self))
+        if stored and not self.keep_points:
+            self._answer_with(stored)
             return {}
+        self._earlier_names = {defense_label(stored), *stored.get("asked_as", ())} if stored else set()
         for index in range(len(self._slices)):
             if result := self._read_shard(index):
                 self._results[index] = result
@@ -84,16 +91,18 @@ class Cell:
 
     def missing_slices(self) -> list[slice]:
         """The images that `missing_shards` would cover, found without computing or writing anything."""
-        if not self.keep_points and self.store.read("runs", self.key):
+        if not self.keep_points and read_fresh(self.store, "runs", self.key):
             return []
         return [rows for index, rows in enumerate(self._slices) if not self._read_shard(index)]
 
     def keep(self, index: int, result: ShardResult) -> None:
         key = digest(self.key, index)
+        for model in filter(None, (self.prepared, self.source)):
+            model.identity(self.store).keep(self.store)
         if result.points is not None and (path := self.store.path("shards", key, ".safetensors")):
             with atomic_write(path) as file:
                 file.write(save({"points": result.points}))
-        self.store.write("shards", key, result.record)
+        self.store.write("shards", key, {**result.record, "torch": torch_release()})
 
     def add(self, index: int, result: ShardResult) -> None:
         self._results[index], self._computed = result, True
@@ -125,7 +134,7 @@ class Cell:
 
     def _read_shard(self, index: int) -> ShardResult | None:
         key = digest(self.key, index)
-        record, path = self.store.read("shards", key), self.store.path("shards", key, ".safetensors")
+        record, path = read_fresh(self.store, "shards", key), self.store.path("shards", key, ".safetensors")
         if record and not self.keep_points:
             return ShardResult(record, None)
         if record and path and path.exists():
@@ -134,6 +143,21 @@ class Cell:
             except SafetensorError:
                 say(f"{path} is truncated or damaged: computing it again.")
         return None
+
+    def _answer_with(self, stored: StoredRun) -> None:
+        name, others = defense_label(self._names()), stored.get("asked_as", [])
+        if not self.prepared.named.is_built_in and name not in (defense_label(stored), *others):
+            try:
+                self.store.write("runs", self.key, {**stored, "asked_as": sorted([*others, name])})
+            except UserError as error:
+                say(f"{error} The store knows {name} only as {defense_label(stored)}.")
+        warnings = {
+            warning["code"]: warning for warning in stored["warnings"] if warning["code"] not in _OF_THE_COMMAND
+        }
+        for finding in self.prepared.warnings(stored["clean_accuracy"]):
+            if finding.code in _OF_THE_COMMAND:
+                warnings[finding.code] = remark(finding)
+        self.record = {**stored, **self._names(), "warnings": list(warnings.values()), "cached": True}
 
     def _names(self) -> RunNames:
         source = self.source.named.name if self.source else None
@@ -165,10 +189,13 @@ class Cell:
             **total_effort(shards, self._warnings()),
             "outcomes": {"clean": self.prepared.clean.to_json(), "robust": outcomes.to_json()},
         }
+        record["notes"] += map(remark, reject_class_notes(self.prepared.target, self.prepared.conditions.images.labels))
+        if others := self._earlier_names - {defense_label(record)}:
+            record["asked_as"] = sorted(others)
         if self.store.folder:
             attack = {"attack_version": self.attack.attack.version, "attack_settings": self.attack.attack.settings()}
             smaller_eps = self.smaller.threat.eps if self.smaller else None
-            record["provenance"] = {**self.prepared.provenance, **attack, "includes_eps": smaller_eps}
+            record["provenance"] = {**self.prepared.provenance(self.store), **attack, "includes_eps": smaller_eps}
             # Shards may have run on other machines, or before an interruption.
             machines = {record["provenance"]["hardware"], *filter(None, (shard.get("hardware") for shard in shards))}
             record["provenance"]["hardware"] = "; ".join(sorted(machines))

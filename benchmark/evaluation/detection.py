@@ -15,6 +15,7 @@ from rvbench.core.threat import Threat
 from rvbench.evaluation.cells import JUDGE_VERSION, Cell, NamedAttack
 from rvbench.evaluation.dry_run import plan_work
 from rvbench.evaluation.failures import Failure
+from rvbench.evaluation.freshness import read_fresh
 from rvbench.evaluation.judge import require_finite_logits, true_float32
 from rvbench.evaluation.prepared import Conditions, PreparedModel, prepare
 from rvbench.evaluation.runner import Grid, run_grids
@@ -66,8 +67,8 @@ def run_detection(
 ) -> tuple[list[Json], list[Failure]]:
     """For each guard and threat: a record for each unaware attack, then one for the attacker who knows the detector."""
     pairs = [(guard, threat) for guard in guards for threat in threats]
-    keys = [key for guard in guards for key in _keys(detection, guard, threats)]
-    found = [[store.read("detections", key) for key in row_keys] for row_keys in keys]
+    keys = [key for guard in guards for key in _keys(detection, guard, threats, store)]
+    found = [[read_fresh(store, "detections", key) for key in row_keys] for row_keys in keys]
     missing = [index for index, stored in enumerate(found) if not all(stored)]
     needed = list(dict.fromkeys(pairs[index][1] for index in missing))
     grids = [*map(detection.grid, needed), *(detection.grid(pairs[index][1], pairs[index][0]) for index in missing)]
@@ -81,7 +82,7 @@ def run_detection(
         if index in aware:
             if unaware[threat].failures or aware[index].failures:
                 continue
-            rows = _measure(guard, detection.conditions, unaware[threat].groups[0], aware[index].groups[0])
+            rows = _measure(guard, detection.conditions, unaware[threat].groups[0], aware[index].groups[0], store)
         for key, row, (names, _) in zip(keys[index], rows, detection.rows(), strict=True):
             record = {**_names(detection, guard), **asdict(threat), **names}
             record |= {name: value for name, value in row.items() if name not in record}
@@ -112,16 +113,20 @@ def _names(detection: DetectionSetup, guard: NamedModel) -> Json:
     return {"detector": guard.name, "detector_changes": guard.changes, **defense, **detection.conditions.fields()}
 
 
-def _keys(detection: DetectionSetup, guard: NamedModel, threats: Sequence[Threat]) -> list[list[str]]:
+def _keys(detection: DetectionSetup, guard: NamedModel, threats: Sequence[Threat], store: Store) -> list[list[str]]:
     """By threat and row. A guard's key covers its classifier."""
     conditions = detection.conditions
     with prepare(guard, conditions) as prepared:
-        shared = DETECTION_VERSION, JUDGE_VERSION, prepared.key, conditions.images.digest, conditions.seed
+        identity = prepared.identity(store)
+    identity.keep(store)
+    shared = DETECTION_VERSION, JUDGE_VERSION, identity.key, conditions.images.digest, conditions.seed
     work = [(names["aware"], [attack.identity for attack in attacks]) for names, attacks in detection.rows()]
     return [[digest(shared, asdict(threat), row) for row in work] for threat in threats]
 
 
-def _measure(guard: NamedModel, conditions: Conditions, unaware: list[Cell], aware: list[Cell]) -> list[Json]:
+def _measure(
+    guard: NamedModel, conditions: Conditions, unaware: list[Cell], aware: list[Cell], store: Store
+) -> list[Json]:
     cells = [*unaware, *aware]
     points = [cell.points for cell in cells if cell.points is not None]
     with prepare(guard, conditions) as prepared:
@@ -130,8 +135,8 @@ def _measure(guard: NamedModel, conditions: Conditions, unaware: list[Cell], awa
         # An attacker who knows the detector can also ignore it. The choice is then scored on fresh draws.
         choice = torch.from_numpy(attackers_choice(readings))
         chosen = read(prepared, torch.stack(points)[choice, torch.arange(len(choice))], "chosen points")
-        rows = [_record(prepared, clean, each, [cell]) for cell, each in zip(unaware, readings, strict=False)]
-        return [*rows, _record(prepared, clean, chosen, aware)]
+        rows = [_record(prepared, clean, each, [cell], store) for cell, each in zip(unaware, readings, strict=False)]
+        return [*rows, _record(prepared, clean, chosen, aware, store)]
 
 
 def read(prepared: PreparedModel, points: Tensor, label: str) -> DetectorScores:
@@ -156,12 +161,14 @@ def read(prepared: PreparedModel, points: Tensor, label: str) -> DetectorScores:
     return DetectorScores(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 
-def _record(prepared: PreparedModel, clean: DetectorScores, attacked: DetectorScores, cells: list[Cell]) -> Json:
+def _record(
+    prepared: PreparedModel, clean: DetectorScores, attacked: DetectorScores, cells: list[Cell], store: Store
+) -> Json:
     runs = [cell.record for cell in cells if cell.record]
     attacks = {cell.attack.name: [cell.attack.attack.version, cell.attack.attack.settings()] for cell in cells}
     return {
         **detection_fields(clean, attacked),
         **total_effort(runs),
         "outcomes": {"clean": clean.to_json(), "attacked": attacked.to_json()},
-        "provenance": {**prepared.provenance, "attacks": attacks},
+        "provenance": {**prepared.provenance(store), "attacks": attacks},
     }

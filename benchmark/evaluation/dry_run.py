@@ -13,6 +13,7 @@ from rvbench.attacks.ascent import expected_loss, input_gradient
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger
 from rvbench.defenses import recipes
+from rvbench.evaluation.judge import true_float32
 from rvbench.evaluation.prepared import Conditions, PreparedModel, prepare
 from rvbench.evaluation.runner import Grid
 from rvbench.evaluation.scheduler import PendingModel
@@ -96,6 +97,6 @@ def _seconds_per_pass(prepared: PreparedModel) -> float:
     x, y = (tensor.to(prepared.conditions.device) for tensor in prepared.conditions.images[: target.batch_size])
     for _ in range(2):
         started = time.perf_counter()
-        with seeded("plan_work"):
+        with seeded("plan_work"), true_float32(x.device):
             input_gradient(expected_loss(target, y), x)[0].sum().item()
     return (time.perf_counter() - started) / len(x)

@@ -12,6 +12,7 @@ from torch import Tensor
 from rvbench.core.files import atomic_write
 from rvbench.core.seeds import seeded
 from rvbench.evaluation.cells import Cell
+from rvbench.evaluation.judge import true_float32
 from rvbench.evaluation.prepared import PreparedModel, prepare
 from rvbench.records.outcomes import Outcomes, worst_case_choice
 from rvbench.records.summaries import robust_outcomes
@@ -53,5 +54,7 @@ class Examples:
         )
         (x, y), points = conditions.images[rows], self.points[rows]
         with prepare(self.prepared.named, conditions) as prepared, seeded("gallery"), torch.no_grad():
-            before, after = (prepared.target(batch.to(conditions.device)).argmax(1).tolist() for batch in (x, points))
+            with true_float32(conditions.device):
+                logits = [prepared.target(batch.to(conditions.device)) for batch in (x, points)]
+            before, after = (each.argmax(1).tolist() for each in logits)
         return [Example(*fields) for fields in zip(x.numpy(), points.numpy(), y.tolist(), before, after, strict=True)]

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -11,10 +12,13 @@ from torch import Tensor, nn
 from rvbench.attacks.losses import cross_entropy
 from rvbench.core.devices import is_out_of_memory
 from rvbench.core.errors import Finding, UserError
-from rvbench.core.model import Guarded, input_dtype
+from rvbench.core.model import Guarded
 from rvbench.core.target import Ledger, Target
 from rvbench.data.images import Images, describe_shape
+from rvbench.evaluation.adaptation import refuse_adaptation, trainable
 from rvbench.evaluation.judge import require_finite_logits
+from rvbench.models.normalization import watching_for_raw_pixels
+from rvbench.models.state import restored
 from rvbench.models.tracebacks import describe_error
 from rvbench.records.statistics import accuracy_interval
 
@@ -27,18 +31,22 @@ def inspect_model(
 ) -> tuple[Target, list[Finding]]:
     """The model as a target, with its traits filled in, and what is suspect about it."""
     x, y = (tensor.to(device) for tensor in images.first(min(PROBE_IMAGES, batch_size, len(images)))[:])
-    target = Target(model, batch_size=batch_size)
-    target.writes_input = _writes_input(model, x)
+    # Always a copy: an operation in place may leave these images as they are, and still change an attack's points.
+    target = Target(model, batch_size=batch_size, writes_input=True)
+    with watching_for_raw_pixels(model) as findings:
+        _require_a_pass(target, x)
+    refuse_adaptation(target, x)
     with torch.no_grad():
         scores = target(x)
         require_finite_logits(target, "on clean images")
         _require_single_images(target, x)
         declared = getattr(model, "randomized", False) is True
         target.randomized = declared or _varies(target, x)
-    target.num_classes, target.probabilities = scores.shape[1], _are_probabilities(scores, target.dtype)
+        target.sigmoid = _is_sigmoid(target, x, scores)
+    target.num_classes = scores.shape[1]
+    target.probabilities = target.sigmoid or _are_probabilities(scores, target.dtype)
     _require_labels_in_range(images.labels, target.num_classes)
 
-    findings = []
     if target.randomized and not declared:
         message = (
             "The same image gives different outputs in evaluation mode. Attacks average over draws, and accuracy is "
@@ -46,7 +54,13 @@ def inspect_model(
             "dropout or noise that ignores self.training."
         )
         findings.append(Finding("randomized", message))
-    if target.probabilities:
+    if target.sigmoid:
+        message = (
+            "The single output stays in [0, 1], so it is taken for the probability of class 1, which wins above 0.5. "
+            "Attacks get its logarithm, which underflows on confident predictions. Remove the final sigmoid."
+        )
+        findings.append(Finding("probabilities", message))
+    elif target.probabilities:
         message = (
             "Every output is in [0, 1] and each row sums to 1: the model returns probabilities. Attacks get their "
             "logarithms, which underflow on confident predictions. Remove the final softmax."
@@ -54,7 +68,8 @@ def inspect_model(
         findings.append(Finding("probabilities", message))
     if not target.randomized:
         findings += _batch_findings(target, x, scores)
-    if (scores.argmax(1) == (answer := int(scores[0].argmax()))).all() and (y != answer).sum() >= 4:
+    answers = (scores[:, 1] > 0.5).long() if target.sigmoid else scores.argmax(1)
+    if (answers == (answer := int(answers[0]))).all() and (y != answer).sum() >= 4:
         findings.append(
             Finding("near_chance", f"The model answers class {answer} for all {len(x)} images tried. {CURE}")
         )
@@ -66,7 +81,8 @@ def accuracy_findings(accuracy: float, n: int, classes: int, recorded: float | N
     """Signs that the model is not being fed what it was trained on."""
     low, high = accuracy_interval(accuracy, n)
     skill = (accuracy - 1 / classes) / (1 - 1 / classes)
-    if n >= 10 and skill <= (0.3 if low <= 1 / classes else 0.1):  # few images let a guesser score higher
+    could_be_guessing = low <= 1 / classes and skill <= 0.3  # few images let a guesser score higher
+    if n >= 10 and (could_be_guessing or (skill <= 0.1 and accuracy <= 3 / classes)):
         message = f"Clean accuracy is {accuracy:.1%} (n = {n}), and chance is {1 / classes:.1%}. {CURE}"
         return [Finding("near_chance", message)]
     if recorded is not None and not low - 0.05 <= recorded <= high + 0.05:
@@ -75,19 +91,33 @@ def accuracy_findings(accuracy: float, n: int, classes: int, recorded: float | N
     return []
 
 
-def _writes_input(model: nn.Module, x: Tensor) -> bool:
-    handed = x.to(input_dtype(model), copy=True)
+def reject_class_notes(target: Target, labels: Tensor) -> list[Finding]:
+    """A last output that is no image's label, although there are enough images for every other."""
+    last = target.num_classes - 1
+    has_all_others = labels.unique().tolist() == list(range(last)) and len(labels) >= 10 * last
+    if last < 2 or not has_all_others or isinstance(target.model, Guarded):
+        return []
+    message = (
+        f"No image has the label {last}, so the model's last output always counts as a wrong answer. If it means "
+        '"refused", wrap the model in rvbench.RejectClass.'
+    )
+    return [Finding("unlabelled_output", message)]
+
+
+def _require_a_pass(target: Target, x: Tensor) -> None:
     try:
-        with torch.no_grad():
-            model(handed)
+        with restored(target.model), trainable(target.model), torch.no_grad():
+            target.guarded(x)
     except Exception as error:  # a user's model can raise anything
         if isinstance(error, UserError) or is_out_of_memory(error):
             raise
+        cure = "Check that it was trained on that channel count and size."
+        if "device" in str(error):
+            cure = f"Keep every tensor that it uses on {x.device}, as a buffer of a module or with .to(x.device)."
         raise UserError(
             f"The model fails on these images, which have {describe_shape(x.shape[1:])}: {describe_error(error)}. "
-            "Check that it was trained on that channel count and size."
+            + cure
         ) from error
-    return not torch.equal(handed, x.to(handed.dtype))
 
 
 def _require_single_images(target: Target, x: Tensor) -> None:
@@ -141,6 +171,18 @@ def _batch_findings(target: Target, x: Tensor, scores: Tensor) -> list[Finding]:
 def _are_probabilities(scores: Tensor, dtype: torch.dtype) -> bool:
     tolerance = max(1e-4, 2 * torch.finfo(dtype).eps)
     return bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() <= tolerance).all())
+
+
+def _is_sigmoid(target: Target, x: Tensor, scores: Tensor) -> bool:
+    """A single logit may happen to lie in [0, 1] on these images, but hardly on inputs far outside their range."""
+    if scores.shape[1] != 2 or scores[:, 0].any() or scores.min() < 0 or scores.max() > 1:
+        return False
+    for points in (1 - x, 100 * (x - x.mean()), 100 * (x.mean() - x)):
+        with suppress(Exception):  # a model may insist on pixels in [0, 1]
+            extreme = replace(target, ledger=Ledger())(points)
+            if (extreme < 0).any() or (extreme > 1).any():
+                return False
+    return True
 
 
 def _require_labels_in_range(labels: Tensor, classes: int) -> None:

@@ -3,25 +3,33 @@
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from importlib.metadata import version
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from rvbench.core.errors import Finding
 from rvbench.core.fingerprint import tensor_digest
+from rvbench.core.keys import digest
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.data.images import Images
+from rvbench.evaluation.freshness import torch_release
 from rvbench.evaluation.inspection import accuracy_findings, inspect_model
+from rvbench.evaluation.judge import true_float32
 from rvbench.evaluation.labels import label_findings
 from rvbench.evaluation.shards import clean_outcomes, hardware, within_memory
-from rvbench.models.identity import model_key
-from rvbench.models.named import NamedModel, in_evaluation, tensors_of
+from rvbench.models.behaviour import observe, probe_points
+from rvbench.models.identity import Identity, identify
+from rvbench.models.named import NamedModel, tensors_of
+from rvbench.models.sources import importing_from
+from rvbench.models.state import in_evaluation
 from rvbench.records.outcomes import Outcomes
 from rvbench.records.schema import Clean, Json, ModelNames, Sample
 from rvbench.records.statistics import accuracy_interval
+from rvbench.records.store import Store
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +57,7 @@ class Conditions:
         return {
             "data_sha256": self.images.digest,
             "versions": _versions(),
+            "torch": torch_release(),
             "hardware": hardware(self.device),
             "threads": torch.get_num_threads(),
         }
@@ -67,19 +76,32 @@ class PreparedModel:
     conditions: Conditions
     target: Target
     findings: list[Finding]
+    weights_digest: str  # taken before any pass, which may change a counter or a cache
+    _identity: Identity | None = field(default=None, init=False)
 
-    @cached_property
-    def key(self) -> str:
-        return model_key(self.named, self.target, self.conditions.images[:1][0].to(self.conditions.device))
+    def identity(self, store: Store) -> Identity:
+        if self.named.is_built_in or not store.folder:
+            return Identity(digest(self.weights_digest, self.named.settings))
+        if self._identity is None:
+            images, device = self.conditions.images, self.conditions.device
+            points = probe_points(images).to(device)
+            with true_float32(device):
+                behaviour = within_memory(lambda: observe(self.target, points), self.target)
+            exact = digest(self.weights_digest, self.named.settings, images.digest)
+            clean = "" if self.target.randomized else digest(self.clean.to_json())
+            self._identity = identify(self.named.name, exact, clean, behaviour, store)
+        return self._identity
 
     @cached_property
     def clean(self) -> Outcomes:
         return clean_outcomes(self.target, self.conditions.images, self.conditions.device, self.conditions.seed)
 
-    def warnings(self) -> list[Finding]:
-        n, recorded = len(self.clean), self.named.recorded_accuracy
-        labels = label_findings(self.conditions.named_classes, self.target.num_classes)
-        return self.findings + labels + accuracy_findings(self.clean.accuracy, n, self.target.num_classes, recorded)
+    def warnings(self, clean_accuracy: float | None = None) -> list[Finding]:
+        """A clean accuracy that is known already saves scoring the images."""
+        accuracy = self.clean.accuracy if clean_accuracy is None else clean_accuracy
+        n, classes = len(self.conditions.images), self.target.num_classes
+        labels = label_findings(self.conditions.named_classes, classes)
+        return self.findings + labels + accuracy_findings(accuracy, n, classes, self.named.recorded_accuracy)
 
     def names(self) -> ModelNames:
         return {"defense": self.named.name, "defense_changes": self.named.changes, **self.conditions.fields()}
@@ -88,11 +110,10 @@ class PreparedModel:
         interval = accuracy_interval(self.clean.accuracy, len(self.clean))
         return {"clean_accuracy": self.clean.accuracy, "clean_ci95": list(interval)}
 
-    @cached_property
-    def provenance(self) -> Json:
+    def provenance(self, store: Store) -> Json:
         return {
-            "model_key": self.key,
-            "weights_sha256": tensor_digest(tensors_of(self.target.model)),
+            "model_key": self.identity(store).key,
+            "weights_sha256": self.weights_digest,
             "defense_settings": self.named.settings,
             **self.conditions.provenance(),
         }
@@ -100,10 +121,11 @@ class PreparedModel:
 
 @contextmanager
 def prepare(named: NamedModel, conditions: Conditions) -> Iterator[PreparedModel]:
-    with in_evaluation(named.model, conditions.device) as model:
+    with importing_from(named.folder), in_evaluation(named.model, conditions.device) as model:
+        weights = tensor_digest(tensor for tensor in tensors_of(model) if not is_lazy(tensor))
         sizing = Target(model, batch_size=conditions.starting_batch_size)
-        with seeded("inspection"):
+        with seeded("inspection"), true_float32(conditions.device):
             target, findings = within_memory(
                 lambda: inspect_model(model, conditions.images, conditions.device, sizing.batch_size), sizing
             )
-        yield PreparedModel(named, conditions, target, [*named.findings, *findings])
+        yield PreparedModel(named, conditions, target, [*named.findings, *findings], weights)

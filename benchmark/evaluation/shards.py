@@ -19,7 +19,8 @@ from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger, Target
 from rvbench.core.threat import Threat
 from rvbench.data.images import Images
-from rvbench.evaluation.judge import check_proposal, judge, require_finite_logits
+from rvbench.evaluation.adaptation import unchanged_weights
+from rvbench.evaluation.judge import check_proposal, judge, require_finite_logits, true_float32
 from rvbench.records.outcomes import Outcomes, concatenate
 from rvbench.records.schema import StoredShard
 from rvbench.records.summaries import remark
@@ -78,7 +79,7 @@ def propose(name: str, attack: Attack, target: Target, x: Tensor, y: Tensor, thr
     if not threat.eps or not len(x):
         return x
     parts = [slice(None)] if attack.pooled else target.batches(len(x), getattr(attack, "draws", 1))
-    with torch.enable_grad():
+    with torch.enable_grad(), true_float32(x.device), unchanged_weights(target):
         # Copies, so that an attack which writes to its arguments cannot move the centre of its own ball.
         proposals = [(attack(target, x[rows].clone(), y[rows].clone(), threat), x[rows]) for rows in parts]
     require_finite_logits(target, f"at a point that {name} tried")

@@ -17,6 +17,7 @@ from rvbench.core.target import Ledger
 from rvbench.core.threat import Threat
 from rvbench.evaluation.cells import JUDGE_VERSION, NamedAttack, require_norms
 from rvbench.evaluation.failures import Failure
+from rvbench.evaluation.freshness import read_fresh
 from rvbench.evaluation.judge import judge
 from rvbench.evaluation.prepared import Conditions, PreparedModel
 from rvbench.evaluation.scheduler import PendingModel, Scheduler
@@ -41,7 +42,8 @@ def members_of(named: NamedModel) -> list[NamedModel]:
             "between them is undefined. Use `rvbench run --source` to measure transfer to the whole ensemble."
         )
     return [
-        NamedModel(f"member {index}", member, settings=named.settings) for index, member in enumerate(model.members, 1)
+        NamedModel(f"member {index}", member, settings=named.settings, code=named.code, folder=named.folder)
+        for index, member in enumerate(model.members, 1)
     ]
 
 
@@ -89,25 +91,32 @@ class Transfer:
         if len({prepared.target.num_classes for prepared in prepared_models}) > 1:
             raise UserError("The models differ in their number of classes, so they cannot share labels.")
 
+        identities = [prepared.identity(scheduler.store) for prepared in prepared_models]
+
         def submit(place: int, threat: Threat, attack: NamedAttack) -> None:
             names = {"ensemble": name, "defense": name, "defense_changes": changes, **conditions.fields()}
             names |= {"attack": attack.name, "attack_changes": attack.changes, **asdict(threat)}
             names["members"] = [member.name for member in members]
-            work = [prepared.key for prepared in prepared_models], attack.identity, asdict(threat)
+            work = [identity.key for identity in identities], attack.identity, asdict(threat)
             key = digest(JUDGE_VERSION, work, conditions.images.digest, conditions.seed)
             label = f"{name}, transfer, {attack.name}, {threat}"
 
             def fill(record: Json, cached: bool = False) -> None:
                 report.places[place] = cast(StoredTransfer, {**record, **names, "cached": cached})
 
-            if stored := scheduler.store.read("transfers", key):
+            def keep(record: Json) -> None:
+                for identity in identities:
+                    identity.keep(scheduler.store)
+                scheduler.store.write("transfers", key, {**record, **names})
+
+            if stored := read_fresh(scheduler.store, "transfers", key, label):
                 fill(stored, cached=True)
                 return
             job = Job(
                 function=_measure,
                 work=_Matrix(prepared_models, attack, threat),
                 reused=("prepared_models",),
-                keep=lambda record: scheduler.store.write("transfers", key, {**record, **names}),
+                keep=keep,
                 then=fill,
                 failed=lambda error: report.failures.append(Failure(label, error)),
             )
@@ -161,7 +170,7 @@ def _measure(work: _Matrix, on_pass: OnPass) -> Json:
         "outcomes": [[cell.to_json() for cell in row] for row in outcomes],
         "provenance": {
             **conditions.provenance(),
-            "weights_sha256": [prepared.provenance["weights_sha256"] for prepared in prepared_models],
+            "weights_sha256": [prepared.weights_digest for prepared in prepared_models],
             "defense_settings": prepared_models[0].named.settings,
             "attack_version": attack.attack.version,
             "attack_settings": attack.attack.settings(),

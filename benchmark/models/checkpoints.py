@@ -3,7 +3,7 @@
 import pickle
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from rvbench.core.errors import UserError
+from rvbench.core.errors import Finding, UserError
 from rvbench.models.file_types import checked_start, truncated
 
 STATE_KEYS = ("state_dict", "model_state_dict", "model", "net", "model_state", "network", "weights")
@@ -28,9 +28,40 @@ ACCURACY_KEYS = tuple(
 class Checkpoint(NamedTuple):
     state: Mapping[str, Any]
     accuracy: float | None  # as a fraction
+    findings: tuple[Finding, ...] = ()
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
+def read_checkpoint(weights: Path) -> Checkpoint:
+    """FILE, or FILE:KEY for one of several state dicts in it."""
+    path, key = _file_and_key(weights)
+    content, notes = _read(path)
+    states = dict(_states_in(content))
+    if key:  # a recorded accuracy may be that of the others
+        return Checkpoint(_chosen(key, states, path), None)
+    if not isinstance(content, Mapping):
+        choice = f", or choose one as in --weights {path}:{next(iter(states))}" if states else ""
+        raise UserError(f"{path} holds a {type(content).__name__}, not a state dict. Save model.state_dict(){choice}.")
+    key = _usual_key(content, states, path)
+    others = [other for other in states if other != key and _is_alternative(other, states[other], states[key])]
+    message = (
+        f"{path} holds several sets of weights. Those {f'under {key}' if key else 'at its top level'} were taken, and "
+        f"not {', '.join(others)}. Choose with --weights {path}:KEY."
+    )
+    return Checkpoint(states[key], _recorded_accuracy(notes), (Finding("weights_chosen", message),) if others else ())
+
+
+def under_prefix(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    start = f"{prefix}."
+    return {name.removeprefix(start): value for name, value in state.items() if str(name).startswith(start)}
+
+
+def _file_and_key(weights: Path) -> tuple[Path, str]:
+    file, _, key = str(weights).rpartition(":")
+    return (Path(file), key) if not weights.exists() and Path(file).is_file() else (weights, "")
+
+
+def _read(path: Path) -> tuple[Any, Mapping[str, Any]]:
+    """What the file holds, and the notes that were saved with it."""
     start = checked_start(path)
     if start[8:9] == b"{":
         return _read_safetensors(path)
@@ -40,15 +71,14 @@ def read_checkpoint(path: Path) -> Checkpoint:
             "Give the file that torch.save(model.state_dict(), file) wrote."
         )
     content = _unpickle(path)
-    state = _state_in(content, path)
-    return Checkpoint(state, _recorded_accuracy(content))
+    return content, content if isinstance(content, Mapping) else {}
 
 
-def _read_safetensors(path: Path) -> Checkpoint:
+def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     try:
         with safe_open(path, "pt") as file:
             state = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
-            return Checkpoint(state, _recorded_accuracy(file.metadata() or {}))
+            return state, file.metadata() or {}
     except SafetensorError as error:
         raise truncated(path, error) from None
 
@@ -102,29 +132,54 @@ def _unpickle(path: Path) -> Any:
         ) from None
 
 
-def _state_in(content: Any, path: Path) -> Mapping[str, Any]:
-    if not isinstance(content, Mapping):
-        raise UserError(f"{path} holds a {type(content).__name__}, not a state dict. Save model.state_dict().")
-    for key in STATE_KEYS:
-        if isinstance(content.get(key), Mapping) and _holds_weights(content[key]):
-            return _state_in(content[key], path)
-    inner = [key for key, value in content.items() if isinstance(value, Mapping) and _has_tensors(value)]
-    if len(inner) == 1 and not _has_tensors(content):
-        return content[inner[0]]
-    if not _has_tensors(content):
-        raise UserError(
-            f"{path} has {'several state dicts' if inner else 'no state dict'} among its keys "
-            f"({', '.join(map(str, content)):.200}). Save the one to use alone, or under 'state_dict'."
-        )
-    return content
+def _states_in(content: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Each dict or list of tensors, under the keys and indexes that lead to it, joined by dots."""
+    if isinstance(content, list | tuple):
+        content = dict(enumerate(content))
+    if not isinstance(content, Mapping) or len(keys) > 5 or "param_groups" in content:  # the last is an optimiser's
+        return
+    if any(isinstance(value, Tensor) and value.numel() > 1 for value in content.values()):
+        yield ".".join(keys), content
+    for key, value in content.items():
+        yield from _states_in(value, (*keys, str(key)))
 
 
-def _has_tensors(content: Mapping[str, Any]) -> bool:
-    return any(isinstance(value, Tensor) and value.numel() > 1 for value in content.values())
+def _usual_key(content: Mapping[str, Any], states: Mapping[str, Any], path: Path) -> str:
+    usual = [key for key in states if all(part in STATE_KEYS for part in key.split("."))]
+    if usual:  # the innermost, under the most usual name
+        return min(usual, key=lambda key: [*map(STATE_KEYS.index, key.split(".")), len(STATE_KEYS)])
+    named = [key for key, state in states.items() if all(isinstance(name, str) for name in state)]
+    if "" in states or len(named) == 1:
+        return "" if "" in states else named[0]
+    if named:
+        raise UserError(f"{path} has several state dicts ({', '.join(named):.200}). Choose with --weights {path}:KEY.")
+    raise UserError(
+        f"{path} has no state dict among its keys ({', '.join(map(str, content)):.200}). Save model.state_dict()."
+    )
 
 
-def _holds_weights(content: Mapping[str, Any]) -> bool:
-    return _has_tensors(content) or any(isinstance(content.get(key), Mapping) for key in STATE_KEYS)
+def _chosen(key: str, states: Mapping[str, Mapping[str, Any]], path: Path) -> Mapping[str, Any]:
+    """A key may lead to a state dict, to a dict that holds only one, or to a prefix of the names in one."""
+    if key in states:
+        return states[key]
+    found = list(under_prefix(states, key).values())
+    for place, state in states.items():
+        for prefix in dict.fromkeys([key, key.removeprefix(f"{place}.")]):
+            found += filter(None, [under_prefix(state, prefix)])
+    if len(found) != 1:
+        known = ", ".join(filter(None, states)) or "none but its top level"
+        raise UserError(f"{path} has no single state dict under {key!r}. Its state dicts are: {known:.200}.")
+    return found[0]
+
+
+def _is_alternative(key: str, other: Mapping[Any, Any], taken: Mapping[str, Any]) -> bool:
+    """Whether it could be weights of the same model: its name says so, or it has tensors of all the same shapes."""
+
+    def shapes(state: Mapping[Any, Any]) -> set[torch.Size]:
+        return {value.shape for value in state.values() if isinstance(value, Tensor) and value.ndim > 1}
+
+    is_named_so = re.search(r"(?<![a-z])(ema|swa)|averag|shadow", key.lower())
+    return bool(is_named_so or (shapes(taken) and shapes(taken) <= shapes(other)))
 
 
 def _recorded_accuracy(content: Mapping[str, Any]) -> float | None:

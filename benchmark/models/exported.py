@@ -21,7 +21,6 @@ class Exported(nn.Module):
     def __init__(self, program: Any) -> None:
         super().__init__()
         self.program, self.training = program, False
-        self.code = program.code  # a plain attribute, and so part of the model's identity
         examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
         if len(examples) != 1 or getattr(examples[0], "ndim", 0) != 4:
             raise UserError("An exported model must take one argument: images of shape (N, C, H, W). Export it so.")

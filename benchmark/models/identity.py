@@ -1,52 +1,49 @@
-"""What makes one model the same as another, for the keys of stored results."""
+"""What makes one model the same as another, for the keys of stored results.
 
-import hashlib
-import inspect
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+A built-in defense is known by its weights and settings. Any other model can change in ways that neither shows, so it
+is also known by its behaviour. That is rounded differently on each processor and cannot be hashed, so the store keeps
+the behaviour that it first saw, and a model that matches it takes its key.
+"""
 
-import torch
-from torch import Tensor, nn
+from dataclasses import dataclass
 
-from rvbench.core.fingerprint import tensor_digest
 from rvbench.core.keys import digest
-from rvbench.core.seeds import seeded
-from rvbench.core.target import Target
-from rvbench.models.named import FunctionModel, NamedModel, tensors_of
+from rvbench.core.progress import say
+from rvbench.models.behaviour import difference
+from rvbench.records.schema import Behaviour, StoredModel
+from rvbench.records.store import Store
+
+KIND = "models"
+_PREFIX = 12  # characters of a file's name that are shared by all models with the same exact parts
 
 
-def model_key(named: NamedModel, target: Target, x: Tensor) -> str:
-    """A digest of everything that decides the model's answers.
+@dataclass(frozen=True)
+class Identity:
+    key: str
+    unstored: tuple[str, StoredModel] | None = None  # the name and the record of a model that is new to the store
 
-    A user can change a model without touching its weights, so theirs also covers its code, its plain attributes and
-    its output on `x`.
-    """
-    weights = tensor_digest(tensors_of(target.model))
-    if named.settings is not None:
-        return digest(weights, named.settings)
-    modules = list(target.model.modules())
-    with seeded("identity"), torch.no_grad():
-        behaviour = tensor_digest([target(x)])
-    functions = [module.function for module in modules if isinstance(module, FunctionModel)]
-    code = {*map(type, modules), *filter(inspect.isfunction, functions)}
-    return digest(weights, behaviour, named.origin, list(map(_description, modules)), source_digests(code))
+    def keep(self, store: Store) -> None:
+        """Call it before storing anything under the key."""
+        if self.unstored and (path := store.path(KIND, self.unstored[0])) and not path.exists():
+            store.write(KIND, *self.unstored)
 
 
-def _description(module: nn.Module) -> list[Any]:
-    plain = {name: repr(value) for name, value in vars(module).items() if _is_plain(value) and not name.startswith("_")}
-    return [type(module).__qualname__, plain]
-
-
-def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str)
-
-
-def source_digests(definitions: set[Any]) -> list[str]:
-    """Of the files that define those classes or functions which are neither torch's nor ours."""
-    digests = set()
-    for defined in definitions:
-        if str(defined.__module__).partition(".")[0] not in ("torch", "rvbench"):
-            with suppress(OSError, TypeError):  # typed at a prompt
-                digests.add(hashlib.sha256(Path(inspect.getfile(defined)).read_bytes()).hexdigest())
-    return sorted(digests)
+def identify(name: str, exact: str, clean: str, behaviour: Behaviour, store: Store) -> Identity:
+    """`exact` is a digest of the weights and the images, and `clean` one of the answers on all those images."""
+    assert store.folder
+    differences = []
+    for path in sorted((store.folder / KIND).glob(f"{exact[:_PREFIX]}*.json")):
+        known: StoredModel | None = store.read(KIND, path.stem)
+        if known is None:
+            continue
+        differs = difference(known["behaviour"], behaviour) or (known["clean"] != clean and "clean predictions")
+        if not differs:
+            return Identity(known["key"])
+        differences.append(differs)
+    if differences:
+        say(
+            f"The store has results of a model with the weights of {name}, but its {differences[0]} differ. "
+            "This one is measured as a model of its own."
+        )
+    key = digest(exact, clean, behaviour)
+    return Identity(key, (exact[:_PREFIX] + key, {"key": key, "clean": clean, "behaviour": behaviour}))

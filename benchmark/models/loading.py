@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from rvbench.core.errors import Finding, UserError
-from rvbench.core.keys import digest
 from rvbench.core.seeds import seeded
 from rvbench.models.builders import Builder, argument_value
 from rvbench.models.checkpoints import read_checkpoint
@@ -14,7 +13,7 @@ from rvbench.models.named import NamedModel
 from rvbench.models.names import model_name
 from rvbench.models.normalization import normalized, user_normalization
 from rvbench.models.programs import load_program
-from rvbench.models.sources import Source, import_file, import_named, users_code
+from rvbench.models.sources import Source, import_file, import_named, importing_from, users_code
 from rvbench.models.weights import load_strictly
 
 HUBS = {"timm": timm_model, "hf": hf_model}
@@ -33,8 +32,8 @@ def load_model(
     spec, arguments, normalize = str(spec), arguments or {}, user_normalization(mean, std)
     name, (hub, _, hub_name) = model_name(spec, weights, arguments, normalize is not None), spec.partition(":")
     checkpoint = read_checkpoint(weights) if weights else None
-    findings: tuple[Finding, ...] = ()
-    code = spec
+    findings: tuple[Finding, ...] = checkpoint.findings if checkpoint else ()
+    folder = None
     if hub in HUBS and hub_name:
         if normalize is not None:
             raise UserError(
@@ -46,12 +45,13 @@ def load_model(
     elif spec.lower().endswith(".pt2"):
         if weights or arguments:
             raise UserError(f"{spec} holds a finished model with its weights. Leave out --weights and --model-arg.")
-        model, code = load_program(Path(spec).expanduser()), ""
+        model = load_program(Path(spec).expanduser())
     else:
-        builder = Builder(spec, _source_of(spec), arguments)
-        model = builder.build()
-        findings = () if weights else builder.untrained_findings(model)
-        code = digest(builder.source.code_digest(), spec.rpartition(":")[2])
+        source = _source_of(spec)
+        with importing_from(folder := source.folder):
+            builder = Builder(spec, source, arguments)
+            model = builder.build()
+            findings += () if weights else builder.untrained_findings(model)
     if weights and checkpoint:
         with users_code(f"Loading {weights}"):
             load_strictly(model, checkpoint.state, weights)
@@ -59,7 +59,7 @@ def load_model(
         name,
         model if normalize is None else normalized(model, normalize),
         checkpoint.accuracy if checkpoint else None,
-        origin=digest(code, {key: repr(value) for key, value in arguments.items()}),
+        folder=folder,
         findings=findings,
     )
 

@@ -1,18 +1,16 @@
-"""A model under evaluation: its name, and how it is put into evaluation mode and handed back."""
+"""A model under evaluation: its name, and whatever a user gave as a module."""
 
-import copy
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from rvbench.core.code_digest import closure_of, is_library, names_in
 from rvbench.core.errors import Finding, UserError
-from rvbench.core.model import eval_mode, frozen
 from rvbench.models.exported import Exported, is_exported
 
 
@@ -23,8 +21,13 @@ class NamedModel:
     recorded_accuracy: float | None = None  # clean accuracy according to its checkpoint
     settings: dict[str, Any] | None = None  # of a registered method; None for a user's own model
     changes: dict[str, Any] = field(default_factory=dict)  # the settings that differ from the profile
-    origin: str = ""  # a digest of the code and arguments that built a user's model
+    code: list[str] = field(default_factory=list)  # digests of the plug-ins among the methods that made it
+    folder: Path | None = None  # where a user's model finds what it imports
     findings: tuple[Finding, ...] = ()  # what was suspect in loading it
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.settings is not None and not self.code
 
 
 class FunctionModel(nn.Module):
@@ -41,23 +44,38 @@ class FunctionModel(nn.Module):
 
 
 def _modules_used_by(function: Any) -> list[nn.Module]:
-    if isinstance(function, nn.Module):
-        return [as_module(function)]
-    if isinstance(function, partial):
-        return _modules_used_by(function.func) + _modules_among([*function.args, *function.keywords.values()])
-    if inspect.isfunction(function):
-        inner = [function.__wrapped__] if hasattr(function, "__wrapped__") else []
-        named = [function.__globals__.get(name) for name in function.__code__.co_names]
-        with suppress(ValueError):  # a variable that is not set yet
-            named += [cell.cell_contents for cell in function.__closure__ or ()]
-        return _modules_among([*named, *(function.__defaults__ or ()), *map(_modules_used_by, inner)])
-    owner = getattr(function, "__self__", function)
-    return _modules_among([owner] if isinstance(owner, nn.Module) else [*getattr(owner, "__dict__", {}).values()])
+    """Directly, or through the user's other functions and objects."""
+    reached, seen = [function], {id(function)}
+    for value in reached:  # the list grows on the way
+        for part in _parts_of(value):
+            if id(part) not in seen:
+                seen.add(id(part))
+                reached.append(part)
+    return [as_module(value) for value in reached if isinstance(value, nn.Module)]
 
 
-def _modules_among(values: list[Any]) -> list[nn.Module]:
-    items = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
-    return [as_module(item) for item in items if isinstance(item, nn.Module)]
+def _parts_of(value: Any) -> list[Any]:
+    if isinstance(value, nn.Module | ModuleType):
+        return []
+    if isinstance(value, dict | list | tuple):
+        return list(value.values() if isinstance(value, dict) else value)
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        return [value.__self__] if isinstance(value.__self__, nn.Module) else [value.__self__, value.__func__]
+    if isinstance(value, FunctionType):
+        if is_library(value.__globals__.get("__name__", "")):
+            return [vars(value).get("__wrapped__"), *closure_of(value)]
+        names = names_in(value.__code__)
+        named = [*map(value.__globals__.get, names), *closure_of(value), value.__defaults__, value.__kwdefaults__]
+        files = [module for module in named if isinstance(module, ModuleType) and not is_library(module.__name__)]
+        return [*named, *(vars(module).get(name) for module in files for name in names)]
+    if isinstance(value, type):
+        return [] if is_library(value.__module__) else [*vars(value).values(), *value.__bases__]
+    attributes = list(getattr(value, "__dict__", {}).values())
+    if is_library(type(value).__module__):  # such as a namespace or a pipeline, which is searched no deeper
+        return [attribute for attribute in attributes if isinstance(attribute, nn.Module)]
+    return [*attributes, type(value)]
 
 
 def as_module(model: Any) -> nn.Module:
@@ -72,33 +90,3 @@ def as_module(model: Any) -> nn.Module:
 
 def tensors_of(model: nn.Module) -> list[Tensor]:
     return [*model.parameters(), *model.buffers()]
-
-
-@contextmanager
-def in_evaluation(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
-    """The model on `device`, frozen and in evaluation mode, with gradients on. It is handed back as it came."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.autocast(device.type, enabled=False))
-        attributes = [value for owner in model.modules() for value in vars(owner).values() if isinstance(value, Tensor)]
-        elsewhere = any(tensor.device != device for tensor in tensors_of(model))
-        if elsewhere or any(tensor.is_inference() for tensor in (*tensors_of(model), *attributes)):
-            model = copy.deepcopy(model).to(device)
-        try:
-            stack.enter_context(eval_mode(model))
-        except NotImplementedError as error:
-            raise UserError(
-                f"A part of the model has no evaluation mode ({error}), as with torch.export. Give the exported "
-                "program alone, or export the whole model."
-            ) from None
-        stack.enter_context(frozen(model))
-        buffers = [
-            (owner, name, buffer, buffer.clone())
-            for owner in model.modules()
-            for name, buffer in owner.named_buffers(recurse=False)
-        ]
-        try:
-            yield model
-        finally:
-            for owner, name, buffer, before in buffers:
-                setattr(owner, name, buffer if torch.equal(buffer, before) else buffer.copy_(before))

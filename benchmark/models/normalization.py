@@ -1,14 +1,17 @@
 """Normalisation moved inside a model, so that attacks and radii stay in pixel space."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rvbench.core.errors import UserError
+from rvbench.core.errors import Finding, UserError
 from rvbench.core.model import Ensemble, Guarded
+
+_TORCHVISION_HEADS = ("fc", "classifier", "head", "heads")
 
 
 class Normalize(nn.Module):
@@ -43,6 +46,46 @@ def user_normalization(mean: Sequence[float] | None, std: Sequence[float] | None
     if max(*mean, *std) > 2:
         raise UserError("--mean and --std are for images in [0, 1], but these look like 0-255. Divide them by 255.")
     return Normalize(mean, std)
+
+
+@contextmanager
+def watching_for_raw_pixels(model: nn.Module) -> Iterator[list[Finding]]:
+    """Fills the list if, within the block, a network that its library normalises for is given images in [0, 1]."""
+    findings: list[Finding] = []
+
+    def look(network: nn.Module, arguments: tuple, keywords: dict[str, Any]) -> None:
+        x = next((value for value in (*arguments, *keywords.values()) if isinstance(value, Tensor)), None)
+        if x is not None and not findings and x.min() >= 0 and x.max() <= 1:
+            message = (
+                f"This {type(network).__name__} gets pixels in [0, 1], but {_usual_normalization(network)}. Give "
+                "the values that it was trained with as --mean and --std, which are 0 and 1 if there were none."
+            )
+            findings.append(Finding("not_normalized", message))
+
+    with ExitStack() as stack:
+        if not any(isinstance(module, Normalize) for module in model.modules()):
+            for network in _library_networks(model):
+                stack.enter_context(network.register_forward_pre_hook(look, with_kwargs=True))
+        yield findings
+
+
+def _library_networks(model: nn.Module) -> Iterator[nn.Module]:
+    """The outermost ones, since those within them are given features."""
+    if _usual_normalization(model):
+        yield model
+    else:
+        yield from (network for child in model.children() for network in _library_networks(child))
+
+
+def _usual_normalization(network: nn.Module) -> str | None:
+    home, config = type(network).__module__, vars(network).get("pretrained_cfg")
+    if home.startswith("timm.") and isinstance(config, dict) and any(config.get("mean", ())):
+        return f"timm trains it with mean {config['mean']} and std {config.get('std')}"
+    if home.startswith("transformers.") and getattr(network, "main_input_name", "") == "pixel_values":
+        return "transformers leaves the normalisation to its image processor"
+    if home.startswith("torchvision.models.") and any(hasattr(network, head) for head in _TORCHVISION_HEADS):
+        return "torchvision's weights are trained on normalised images"
+    return None
 
 
 def normalized(model: nn.Module, normalize: Normalize) -> nn.Module:

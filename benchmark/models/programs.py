@@ -26,12 +26,12 @@ RAW = re.compile(
 class ExportedFile(Exported):
     """Keeps its archive: a program has its device written into it, and cannot be pickled for a worker."""
 
-    def __init__(self, archive: bytes, device: str = "cpu") -> None:
-        super().__init__(_program_on(archive, device))
-        self.archive, self._device = archive, device
+    def __init__(self, archive: bytes, device: str | torch.device = "cpu") -> None:
+        super().__init__(_program_on(archive, str(device)))
+        self.archive, self._device = archive, str(device)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.archive, self._device)
+        return type(self), (self.archive, torch.device(self._device))  # as a device, a worker takes it for its own
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if (device := str(fn(torch.empty(0, device=self._device)).device)) != self._device:

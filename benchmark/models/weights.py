@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from rvbench.core.errors import UserError
-from rvbench.models.checkpoints import ACCURACY_KEYS
+from rvbench.models.checkpoints import ACCURACY_KEYS, under_prefix
 from rvbench.models.tracebacks import describe_error
 
 WRAPPERS = ("module", "_orig_mod")  # what DataParallel and torch.compile add to names
@@ -22,6 +22,8 @@ def load_strictly(model: nn.Module, saved: Mapping[str, Any], path: Path) -> Non
         for key, value in saved.items()
         if key in state or (isinstance(value, Tensor) and key not in ACCURACY_KEYS) or str(key).endswith("_extra_state")
     }
+    if "n_averaged" not in state:  # the counter of torch's AveragedModel
+        saved.pop("n_averaged", None)
     found = _renamed(saved, state)
     # safetensors keeps one name of a tied tensor, and old checkpoints have no batch counter, which evaluation ignores.
     covered = {id(state[key]) for key in found if key in state}
@@ -38,6 +40,9 @@ def load_strictly(model: nn.Module, saved: Mapping[str, Any], path: Path) -> Non
     faults = {"Missing from the file": missing, "Not in the model": unexpected, "Other shapes": reshaped}
     if any(faults.values()):
         lines = "".join(f"\n  {fault}: {_some(keys)}" for fault, keys in faults.items() if keys)
+        if parts := _fitting_parts(saved, state):
+            choices = " or ".join(f"--weights {path}:{part}" for part in parts)
+            raise UserError(f"{path} holds more than this model's weights. Choose with {choices}.")
         raise UserError(f"{path} is for another architecture. Check --model and --model-arg.{lines}")
     state.update(found)
     try:
@@ -60,6 +65,14 @@ def _renamed(saved: dict[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
     ):
         bare = inner
     return {names.get(key, key): value for key, value in bare.items()}
+
+
+def _fitting_parts(saved: Mapping[str, Any], state: Mapping[str, Any]) -> list[str]:
+    """The prefixes under which a larger module, such as one with a network and its average, has all of the model."""
+    names = {_bare(key) for key in state if not key.endswith("num_batches_tracked")}
+    prefixes = dict.fromkeys(key[:end] for key in saved for end, letter in enumerate(key) if letter == ".")
+    fitting = [prefix for prefix in prefixes if names and names <= set(map(_bare, under_prefix(saved, prefix)))]
+    return [prefix for prefix in fitting if prefix.rpartition(".")[0] not in fitting]
 
 
 def _bare(key: str) -> str:

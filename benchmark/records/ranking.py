@@ -39,10 +39,12 @@ def _row(runs: list[StoredRun]) -> RankedRow:
     by_attack: dict[str, float] = {}
     for run in runs:
         by_attack[attack_label(run)] = min(run["robust_accuracy"], by_attack.get(attack_label(run), 1.0))
+    names = {name for run in runs for name in (defense_label(run), *run.get("asked_as", ()))}
     return {
         **worst_case_run(runs),
         **short_digests(runs[0]),
         "attacks": by_attack,
+        "other_names": sorted(names - {defense_label(runs[0])}),
         "strong": any(attack_label(run) in STRONG_ATTACKS for run in runs),
         "cached": True,
         "runs": runs,
@@ -52,7 +54,8 @@ def _row(runs: list[StoredRun]) -> RankedRow:
 
 def row_names(row: LeaderboardRow) -> set[str]:
     """What a user may call this row's model."""
-    return {defense_label(row), row["model"], f"{defense_label(row)}@{row['model']}"}
+    names = defense_label(row), *row["other_names"]
+    return {*names, row["model"], *(f"{name}@{row['model']}" for name in names)}
 
 
 def board_of(row: LeaderboardRow) -> tuple:

@@ -4,6 +4,7 @@ from typing import Any, NotRequired, TypedDict
 
 Json = dict[str, Any]  # settings, the data of a figure, and whatever else has no fixed fields
 Interval = list[float]  # [low, high], at 95%
+Behaviour = dict[str, list[list[float]]]  # for each kind of output or gradient, a row for each probe image
 
 
 class Remark(TypedDict):
@@ -74,6 +75,7 @@ class LeaderboardRow(RunRecord, ShortDigests):
     rank: int | None
     strong: bool
     attacks: dict[str, float]
+    other_names: list[str]
 
 
 class TransferRecord(Attacked):
@@ -158,6 +160,7 @@ class RegistryEntry(TypedDict):
 class StoredRun(RunRecord):
     outcomes: dict[str, Json]  # under "clean" and "robust"
     provenance: NotRequired[Json]  # only where there is a store
+    asked_as: NotRequired[list[str]]  # the other names under which the model was given this result
 
 
 class RankedRow(LeaderboardRow, StoredRun):
@@ -173,3 +176,10 @@ class StoredShard(Effort):
     outcomes: Json
     new_rows: list[int]  # the images whose point this shard found
     hardware: NotRequired[str]
+    torch: NotRequired[str]
+
+
+class StoredModel(TypedDict):
+    key: str
+    clean: str  # a digest of the outcomes on all the clean images; empty for a randomised model
+    behaviour: Behaviour

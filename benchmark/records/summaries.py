@@ -11,7 +11,7 @@ from rvbench.records.statistics import accuracy_interval
 
 WORST_CASE = "worst_case"
 
-_INTERNAL = ("outcomes", "provenance", "runs")
+_INTERNAL = ("outcomes", "provenance", "runs", "asked_as")
 _OF_ONE_ATTACK = ("detector_ignored", "single_draws")  # weaknesses that another attack in the worst case makes up for
 
 

@@ -43,12 +43,16 @@ def _codes(row: LeaderboardRow) -> str:
     return ", ".join(warning["code"] for warning in row["warnings"])
 
 
+def _also(row: LeaderboardRow) -> str:
+    return "".join(f" = {name}" for name in row["other_names"])
+
+
 def _board(rows: list[LeaderboardRow]) -> Table:
     attacks, namesakes, first = _attack_columns(rows), Counter(map(defense_label, rows)), rows[0]
     lines = [
         [
             str(row["rank"] or ""),
-            defense_label(row) + (f"@{row['model']}" if namesakes[defense_label(row)] > 1 else ""),
+            defense_label(row) + (f"@{row['model']}" if namesakes[defense_label(row)] > 1 else "") + _also(row),
             row["profile"],
             percent(row["clean_accuracy"], row["clean_ci95"]),
             *(percent(row["attacks"][attack]) if attack in row["attacks"] else "not run" for attack in attacks),

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from rvbench.core.code_digest import code_digests
 from rvbench.core.errors import UserError
 from rvbench.core.fingerprint import tensor_digest
 from rvbench.core.keys import digest
@@ -44,14 +45,16 @@ class DetectorRecipe(recipes.BaseRecipe[GuardedClassifier]):
     detector: Detector
     classifier: nn.Module  # frozen and in evaluation mode
     unseen: int  # images that the classifier's own training held out
+    classifier_code: Sequence[Any] = ()  # what decides the answers of a plug-in classifier besides its weights
 
     @cached_property
     def key(self) -> str:
-        changed = recipes.changed_settings(self.detector)
+        changed = recipes.weight_settings(self.detector)
         changed.pop("false_positive_rate", None)  # the file holds the clean scores, so it serves every rate
         reads = self.detector.reads_classifier
-        classifier = [tensor_digest(self.classifier.state_dict().values()), self.unseen] if reads else None
-        method = "detector", self.name, self.detector.version, changed
+        weights = self.classifier.state_dict().values()
+        classifier = [tensor_digest(weights), self.unseen, *self.classifier_code] if reads else None
+        method = "detector", self.name, self.detector.version, changed, *code_digests(self.detector)
         return digest(method, asdict(self.task), self.training_digest, classifier)[:16]
 
     @property
@@ -75,6 +78,7 @@ class DetectorRecipe(recipes.BaseRecipe[GuardedClassifier]):
 
     def make(self, device: torch.device) -> GuardedClassifier:
         detector, started = self.detector, time.perf_counter()
+        self.say_why_not_cached(detector)
         classifier = copy.deepcopy(self.classifier).to(device)
         training, held_out = hold_out(self.training_images(), detector.validation_size)
         history: list[dict[str, Any]] = []

@@ -64,6 +64,12 @@ def scribbling(x):
         (lambda x: MODEL(x).squeeze(), []),
         (lambda x: MODEL(x).log_softmax(1), []),
         (scribbling, []),
+        (lambda x: MODEL(x.clamp_(0, 1)), []),
+        (lambda x: MODEL(x).diff(), []),
+        (lambda x: MODEL(x).diff().squeeze(), []),
+        (lambda x: (MODEL(x).diff()[:, 0], x), []),
+        (lambda x: MODEL(x).diff().sigmoid(), ["probabilities"]),
+        (lambda x: {"logits": MODEL(x).diff().sigmoid()[:, 0]}, ["probabilities"]),
         (lambda x: MODEL(x).softmax(1), ["probabilities"]),
     ],
 )
@@ -81,6 +87,7 @@ def test_kinds_of_output_give_the_exact_result(forward, warnings, monkeypatch):
         lambda net: net,
         lambda net: lambda x: net(x),
         lambda net: net.forward,
+        lambda net: partial(lambda parts, x: parts["net"](x), {"net": lambda x: net(x)}),
         lambda net: partial(nn.Module.__call__, net),
     ],
 )
@@ -170,6 +177,9 @@ def test_one_answer_for_all_images_is_warned_of_even_where_it_is_mostly_right():
         (0.59, 64, 2, None, ["near_chance"]),
         (0.59, 1000, 2, None, []),
         (0.15, 1000, 10, None, ["near_chance"]),
+        (0.08, 1000, 200, None, []),
+        (0.012, 1000, 200, None, ["near_chance"]),
+        (0.05, 1000, 1000, None, []),
         (0.6, 1000, 10, 0.92, ["accuracy_mismatch"]),
         (0.8, 20, 10, 0.92, []),
     ],
@@ -222,6 +232,101 @@ def test_out_of_memory_halves_the_batch(monkeypatch):
     assert torch.equal(rvbench.evaluate(Altered(forward), (X, Y), "pgd", EPS).robust, ROBUST)
     [record] = cli_json(*on_the_command_line(Altered(forward), monkeypatch), "--attack", "pgd")
     assert record["robust_accuracy"] == ROBUST.double().mean()
+
+
+def test_a_small_positive_logit_is_not_taken_for_a_probability():
+    x = X[Y == 1]
+    result = rvbench.evaluate(Altered(lambda x: MODEL(x).diff() / 100), (x, Y[Y == 1]), "fgsm", EPS)
+    assert torch.equal(result.robust, ROBUST[Y == 1]) and not result.warnings
+
+
+@pytest.mark.parametrize("attack", ["pgd", "cascade"])
+def test_work_in_place_and_frozen_torchscript_give_the_exact_result(attack):
+    frozen = torch.jit.freeze(torch.jit.trace(linear_problem(2)[0].eval(), X[:2]))
+    for model in (frozen, Altered(lambda x: MODEL(x.clamp_(0, 1))), Altered(lambda x: MODEL(x).diff().sigmoid())):
+        assert torch.equal(rvbench.evaluate(model, (X, Y), attack, EPS, results="store").robust, ROBUST)
+
+
+def test_a_random_model_that_reuses_its_output_is_random():
+    output = torch.zeros(256, 2)
+    model = Altered(lambda x: output[: len(x)].copy_(MODEL(x).detach() + torch.randn(len(x), 2)))
+    assert "randomized" in codes(rvbench.evaluate(model, (X, Y), "fgsm", 0))
+
+
+class Changing(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.gain, self.change, self.calls, self.plain = nn.Parameter(torch.ones(1)), change, 0, torch.zeros(1)
+        self.register_buffer("shift", torch.zeros(1))
+        self.register_buffer("unused", torch.zeros(1))
+
+    def forward(self, x):
+        self.calls += 1
+        self.change(self, x.detach())
+        return MODEL(x * self.gain + self.shift + self.plain)
+
+
+@torch.enable_grad()
+def descend(model, x):
+    if model.gain.requires_grad:
+        MODEL(x * model.gain).square().mean().backward()
+        torch.optim.SGD([model.gain], 1e-3).step()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        descend,
+        lambda model, x: model.gain.data.copy_(x.mean()),
+        lambda model, x: model.gain.data.add_(0.01 * (model.calls == 30)),
+        lambda model, x: model.shift.lerp_(x.mean(), 0.01),
+        lambda model, x: setattr(model, "plain", model.plain + 0.01 * x.mean()),
+    ],
+)
+def test_a_model_that_adapts_is_refused_and_handed_back_unchanged(change):
+    model = Changing(change)
+    with pytest.raises(UserError, match="test-time adaptation"):
+        rvbench.evaluate(model, (X, Y), "pgd", EPS)
+    assert (model.gain.item(), model.gain.grad, model.shift.item(), model.plain.item()) == (1, None, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda model, x: model.unused.add_(1), lambda model, x: model.gain.data.clamp_(0, 1)]
+)
+def test_a_counter_or_clipped_weights_are_no_adaptation(change):
+    model = Changing(change)
+    result = rvbench.evaluate(model, (X, Y), "fgsm", EPS)
+    assert torch.equal(result.robust, ROBUST) and not result.warnings and model.unused == 0
+
+
+def test_a_last_output_can_mean_refused():
+    def model(x):  # refuses where the two logits are within 1 of each other
+        return torch.cat([MODEL(x), MODEL(x).mean(1, keepdim=True) + 0.5], 1)
+
+    worst = X + EPS * (MODEL.weight[1 - Y] - MODEL.weight[Y]).sign().view_as(X)
+    expected = (model(X).argmax(1) == Y) & (model(worst).argmax(1) != 1 - Y)
+    plain = rvbench.evaluate(model, (X, Y), "fgsm", EPS)
+    assert "RejectClass" in plain.notes[0].message and plain.robust.sum() < expected.sum()
+    assert torch.equal(rvbench.evaluate(rvbench.RejectClass(model), (X, Y), eps=EPS).robust, expected)
+
+
+def test_attacks_search_in_the_precision_of_the_judge():
+    backends, seen = torch.backends, set()
+
+    def forward(x):
+        seen.add(
+            (backends.cudnn.conv.fp32_precision, backends.cudnn.rnn.fp32_precision, backends.cuda.matmul.allow_tf32)
+        )
+        with backends.cudnn.flags(enabled=False):
+            return MODEL(x)
+
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert torch.equal(rvbench.evaluate(Altered(forward), (X, Y), "pgd", EPS, results="store").robust, ROBUST)
+        assert (torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32) == ("medium", True)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert seen and not any("tf32" in switches or True in switches for switches in seen)
 
 
 def test_a_plain_attribute_is_part_of_a_models_identity():

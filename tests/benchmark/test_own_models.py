@@ -6,6 +6,7 @@ import json
 import sys
 import zipfile
 from pathlib import Path
+from types import ModuleType
 
 import cloudpickle
 import numpy as np
@@ -19,7 +20,6 @@ import rvbench
 from helpers import Linear, cli, cli_json, linear_problem, refusal
 from rvbench.core.errors import UserError
 from rvbench.core.model import Ensemble, Guarded
-from rvbench.models import sources
 from rvbench.models.loading import load_model
 from rvbench.models.normalization import Normalize, normalized
 from rvbench.models.weights import load_strictly
@@ -143,28 +143,68 @@ def test_a_change_of_code_is_not_answered_from_the_store():
     assert figures(*model) == (1, 1, ["zero_gradients"])
 
 
+def test_a_module_imported_only_in_forward_is_found_and_its_change_noticed():
+    write(
+        "models/lazy.py",
+        NET.replace("return self.fc(x.flatten(1))", "import late; return late.SIGN * self.fc(x.flatten(1))"),
+    )
+    for sign, clean in ((1, 1), (-1, 0)):
+        write("models/late.py", f"SIGN = {sign}")
+        assert figures("--model", "models/lazy.py:build", "--weights", "net.pt")[0] == clean
+        del sys.modules["late"]  # as in a new process
+
+
+def test_the_callers_modules_and_path_are_left_as_they_were(monkeypatch):
+    monkeypatch.setitem(sys.modules, "layers", own := ModuleType("layers"))
+    path = list(sys.path)
+    assert figures("--model", "net.py:build", "--weights", "net.pt") == (1, EXACT, [])
+    assert sys.modules["layers"] is own and sys.path == path
+
+
+WORSE = {key: -value for key, value in STATE.items()}
+PREFIXED = {f"net.{key}": value for key, value in WORSE.items()} | {
+    f"ema.module.{key}": value for key, value in STATE.items()
+}
+
+
 @pytest.mark.parametrize(
-    ("statement", "file"),
+    ("content", "key", "taken"),
     [
-        ("import late", "models/late.py"),
-        ("from . import late", "models/late.py"),
-        ("from .parts.late import scale", "models/parts/late.py"),
-        ("from parts import late", "models/parts/__init__.py"),
-        ("import between", "models/late.py"),
-        ("import tools.late", "tools/late.py"),
+        ({"state_dict": WORSE, "state_dict_ema": STATE}, "state_dict_ema", "under state_dict"),
+        ({"model": WORSE, "ema": {"decay": 0.9, "module": STATE}}, "ema", "under model"),
+        ({**WORSE, "best": STATE}, "best", "at its top level"),
+        ({"model": WORSE, "snapshots": [WORSE, STATE]}, "snapshots.1", "under model"),
+        ({"student": WORSE, "teacher": STATE}, "teacher", None),
+        ([WORSE, STATE], "1", None),
+        (PREFIXED, "ema", None),
+        ({"state_dict": PREFIXED}, "ema", None),
     ],
 )
-def test_code_imported_only_in_forward_is_part_of_the_key(statement, file):
-    write("models/between.py", "import late")
-    write("models/unused.py", "")
-    write("models/lazy.py", f"def forward():\n    {statement}\n")
+def test_of_several_state_dicts_the_one_taken_is_named_and_another_can_be_chosen(content, key, taken):
+    torch.save(content, "both.pt")
+    model = "--model", "net.py:build", "--weights"
+    if taken:
+        [record] = cli_json(*RUN, *model, "both.pt")
+        assert record["clean_accuracy"] == 0 and record["warnings"][0]["code"] == "weights_chosen"
+        assert taken in record["warnings"][0]["message"] and key in record["warnings"][0]["message"]
+    else:
+        assert "--weights both.pt:" in refusal(*RUN, *model, "both.pt")
+    assert figures(*model, f"both.pt:{key}") == (1, EXACT, [])
+    assert "no single state dict under 'other'" in refusal(*RUN, *model, "both.pt:other")
 
-    def key_after(changed, text):
-        write(changed, text)
-        sources._sources.clear()  # as in a new process
-        return sources.import_file(Path("models/lazy.py")).code_digest()
 
-    assert key_after(file, "scale = 1") != key_after(file, "scale = 2") == key_after("models/unused.py", "scale = 3")
+def test_a_stored_result_gets_the_name_and_the_warnings_of_the_new_command():
+    torch.save({"state_dict": STATE, "ema": WORSE}, "both.pt")
+    records = [
+        cli_json(*RUN, "--model", "net.py:build", "--weights", file)[0] for file in ("net.pt", "both.pt", "both.pt:ema")
+    ]
+    assert [record["cached"] for record in records] == [False, True, False]
+    assert [warning["code"] for warning in records[1]["warnings"]] == ["weights_chosen"]
+    names = [record["defense"] for record in records]
+    [comparison] = cli_json("compare", *names[1:])
+    assert [comparison["first"], comparison["second"], comparison["difference"]] == [*names[1:], EXACT]
+    assert [row["other_names"] for row in cli_json("leaderboard")] == [[names[1]], []]
+    assert f"{names[0]} = {names[1]}" in cli("leaderboard").stdout
 
 
 @pytest.mark.parametrize(
@@ -209,6 +249,7 @@ def test_a_mistake_in_naming_the_model_gets_one_message(arguments, message):
         {"state_dict": prefixed("model.")},
         {"classifier": STATE, "step": torch.tensor(7)},
         {**STATE, "epoch": 3},
+        {**prefixed("module."), "n_averaged": torch.tensor(5)},
     ],
 )
 @pytest.mark.parametrize("zipped", [True, False])
@@ -416,6 +457,15 @@ def test_timm_models_normalise_inside():
     write("hub/config.json", json.dumps(config))
     save_file(trained.state_dict(), "hub/model.safetensors")
     expected = trained((x - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1))
+    labelled = x, torch.zeros(2, dtype=torch.long)
+    for model, is_warned in (
+        (trained, True),
+        (lambda x: trained(x), True),
+        (lambda x: trained(x - 0.5), False),
+        (normalized(trained, Normalize([0], [1])), False),
+    ):
+        warnings = rvbench.evaluate(model, labelled, "fgsm", 0).warnings
+        assert ("not_normalized" in [warning.code for warning in warnings]) == is_warned
     assert torch.equal(load_model("timm:local-dir:hub").model.eval()(x), expected)
 
     own = load_model("timm:test_resnet", weights=Path("hub/model.safetensors"), arguments={"num_classes": "4"})

@@ -1,0 +1,117 @@
+"""A model is borrowed: moved, frozen and put into evaluation mode, and then handed back as it came."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from rvbench.core.errors import UserError
+from rvbench.core.model import eval_mode, frozen
+
+Place = tuple[nn.Module, str]
+
+
+def held_by(model: nn.Module) -> dict[Place, Any]:
+    """Parameters, buffers, and plain attributes that are tensors or collections of them."""
+    held: dict[Place, Any] = {}
+    for owner in model.modules():
+        plain = {name: value for name, value in vars(owner).items() if name not in ("_parameters", "_buffers")}
+        for name, value in (*owner._parameters.items(), *owner._buffers.items(), *plain.items()):
+            if _tensors_in(value):
+                held[owner, name] = value
+    return held
+
+
+def held_tensors(model: nn.Module) -> list[Tensor]:
+    tensors = (tensor for value in held_by(model).values() for tensor in _tensors_in(value))
+    return list({id(tensor): tensor for tensor in tensors}.values())
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+    return [item for item in items if isinstance(item, Tensor) and not is_lazy(item)]
+
+
+def _converted(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    if type(value) is dict:
+        return dict(zip(value, _converted(list(value.values()), convert), strict=True))
+    if type(value) in (list, tuple):
+        return type(value)(convert(item) if isinstance(item, Tensor) else item for item in value)
+    return convert(value)
+
+
+@contextmanager
+def restored(model: nn.Module) -> Iterator[None]:
+    """Whatever the block does to the model's tensors is undone. The copies wait on the CPU."""
+    held = held_by(model)
+    saved = [
+        (tensor, tensor.data, tensor.detach().to("cpu", copy=True), tensor.grad if tensor.is_leaf else None)
+        for tensor in held_tensors(model)
+        if not tensor.is_inference() and tensor.layout == torch.strided
+    ]
+    for tensor, *_ in saved:
+        if tensor.is_leaf:
+            tensor.grad = None
+    try:
+        yield
+    finally:
+        for tensor, data, values, gradient in saved:
+            if not torch.equal(data.cpu(), values):
+                data.copy_(values)
+            if tensor.is_leaf:
+                tensor.data = data
+                tensor.grad = gradient
+        for (owner, name), value in held.items():
+            if getattr(owner, name, None) is not value:
+                setattr(owner, name, value)
+
+
+def _move(model: nn.Module, device: torch.device) -> None:
+    """In place, since a function calls the modules that it knows and some modules cannot be copied."""
+    usable: dict[int, Tensor] = {}
+
+    def convert(tensor: Tensor) -> Tensor:
+        if id(tensor) not in usable:
+            moved = tensor.detach().to(device, copy=True) if is_unfit(tensor) else tensor
+            is_new_parameter = isinstance(tensor, nn.Parameter) and moved is not tensor
+            usable[id(tensor)] = nn.Parameter(moved, requires_grad=False) if is_new_parameter else moved
+        return usable[id(tensor)]
+
+    def is_unfit(tensor: Tensor) -> bool:
+        return tensor.is_inference() or tensor.device != device
+
+    for (owner, name), value in held_by(model).items():
+        tensors = _tensors_in(value)
+        if any(tensor.is_inference() for tensor in tensors):  # autograd cannot save these
+            setattr(owner, name, _converted(value, convert))
+    if any(map(is_unfit, held_tensors(model))):
+        model.to(device)
+        for (owner, name), value in held_by(model).items():
+            if any(map(is_unfit, _tensors_in(value))):
+                setattr(owner, name, _converted(value, convert))
+
+
+@contextmanager
+def in_evaluation(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
+    """The model on `device`, frozen and in evaluation mode, with gradients on."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(restored(model))
+        _move(model, device)
+        for module in model.modules():
+            if isinstance(module, nn.DataParallel):  # it would scatter to GPUs that a worker cannot see
+                stack.callback(setattr, module, "device_ids", module.device_ids)
+                module.device_ids = []
+        try:
+            stack.enter_context(eval_mode(model))
+        except NotImplementedError as error:
+            raise UserError(
+                f"A part of the model has no evaluation mode ({error}), as with torch.export. Give the exported "
+                "program alone, or export the whole model."
+            ) from None
+        stack.enter_context(frozen(model))
+        yield model
