@@ -20,7 +20,7 @@ from rvbench.core.errors import UserError
 from rvbench.core.files import cache_folder
 from rvbench.core.keys import digest
 from rvbench.core.method import Method
-from rvbench.core.progress import say
+from rvbench.core.progress import say, warn
 from rvbench.core.seeds import seeded
 from rvbench.defenses.base import Defense, defenses
 from rvbench.defenses.networks.layers import Task
@@ -89,7 +89,7 @@ class BaseRecipe(Generic[Loaded]):
     def say_why_not_cached(self, method: Method) -> None:
         others = sorted(self.cached_path.parent.glob(f"{self.name}-*.safetensors"))
         if others and self.cached_path not in others and code_digests(method):
-            say(f"The cached weights of {self.name}, such as {others[0]}, are of other code, settings or images.")
+            warn(f"The cached weights of {self.name}, such as {others[0]}, are of other code, settings or images.")
 
     def trainer_of(self, defense: Defense, device: torch.device) -> Trainer:
         return Trainer(defense, self.task, self.training_images(), self.cached_path.with_suffix(""), device)

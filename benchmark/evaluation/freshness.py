@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rvbench.core.progress import say
+from rvbench.core.progress import warn
 from rvbench.records.store import Store
 
 
@@ -26,5 +26,5 @@ def read_fresh(store: Store, kind: str, key: str, label: str = "") -> Any:
     if not made_by or made_by == torch_release():
         return record
     if label:
-        say(f"{label} was measured with torch {made_by}, and this is {torch_release()}: computing it again.")
+        warn(f"{label} was measured with torch {made_by}, and this is {torch_release()}: computing it again.")
     return None

@@ -8,7 +8,7 @@ the behaviour that it first saw, and a model that matches it takes its key.
 from dataclasses import dataclass
 
 from rvbench.core.keys import digest
-from rvbench.core.progress import say
+from rvbench.core.progress import warn
 from rvbench.models.behaviour import difference
 from rvbench.records.schema import Behaviour, StoredModel
 from rvbench.records.store import Store
@@ -41,7 +41,7 @@ def identify(name: str, exact: str, clean: str, behaviour: Behaviour, store: Sto
             return Identity(known["key"])
         differences.append(differs)
     if differences:
-        say(
+        warn(
             f"The store has results of a model with the weights of {name}, but its {differences[0]} differ. "
             "This one is measured as a model of its own."
         )

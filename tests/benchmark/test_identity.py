@@ -16,7 +16,6 @@ import rvbench
 from helpers import cli, cli_json, linear_problem
 from rvbench.attacks import attacks
 from rvbench.core.code_digest import code_digests
-from rvbench.core.progress import show_progress
 from rvbench.defenses import defenses
 from rvbench.defenses.detectors import detectors
 
@@ -41,10 +40,8 @@ class Watched(rvbench.Guarded):
 
 
 @pytest.fixture
-def said(capsys):
-    show_progress(True)
-    yield lambda text: capsys.readouterr().err.count(text)
-    show_progress(False)
+def said(recwarn, capsys):
+    return lambda text: (capsys.readouterr().err + str([str(each.message) for each in recwarn])).count(text)
 
 
 def files(kind):
