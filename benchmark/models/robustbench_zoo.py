@@ -10,7 +10,6 @@ from typing import Any
 
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.files import cache_folder
-from rvbench.core.keys import digest
 from rvbench.core.seeds import seeded
 from rvbench.data.download import may_download, not_downloaded
 from rvbench.models.hubs import pillow_steps
@@ -52,7 +51,7 @@ def load_robustbench(name: str, arguments: Mapping[str, Any], dataset: str, norm
             model.robustbench_preprocessing = pillow_steps(data.get_preprocessing(trained_on, threat, name, None))
     model.robustbench_figures = _published(name, trained_on.value, threat.value)
     label = f"{PREFIX}{name}({trained_on.value}, {threat.value})"
-    return NamedModel(label, model, origin=digest(label))
+    return NamedModel(label, model)
 
 
 def with_published_figures(records: list[RunRecord], models: Sequence[NamedModel]) -> list[RunRecord]:
