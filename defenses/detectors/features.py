@@ -20,6 +20,12 @@ def unless_single_network(classifier: nn.Module, need: str) -> str | None:
     return None if isinstance(classifier, Network) else f"it {need} a single ResNet or ViT"
 
 
+def pooled(maps: Tensor, grid: int) -> Tensor:
+    """Averaged down to at most `grid` x `grid`. MPS cannot do that unless the sizes divide, so there the CPU does."""
+    size = min(grid, maps.shape[2]), min(grid, maps.shape[3])
+    return functional.adaptive_avg_pool2d(maps.cpu() if maps.is_mps else maps, size).to(maps.device)
+
+
 def layer_vectors(classifier: nn.Module, x: Tensor, grid: int) -> list[Tensor]:
     """(B, D) for each hidden layer, then the pooled features, then the logits.
 
@@ -27,9 +33,7 @@ def layer_vectors(classifier: nn.Module, x: Tensor, grid: int) -> list[Tensor]:
     """
     assert isinstance(classifier, Network)
     hidden = [
-        functional.adaptive_avg_pool2d(output.relu(), [min(grid, side) for side in output.shape[2:]]).flatten(1)  # type: ignore[arg-type]
-        if output.ndim == 4
-        else output.mean(1)
+        pooled(output.relu(), grid).flatten(1) if output.ndim == 4 else output.mean(1)
         for output in classifier.layer_outputs(x)
     ]
     features = classifier.features(x)

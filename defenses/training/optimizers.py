@@ -35,9 +35,8 @@ class OptimizerConfig:
 
     def build(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         if self.optimizer == "sgd":
-            return torch.optim.SGD(
-                parameters, self.lr, momentum=0.9, weight_decay=self.weight_decay, fused=parameters[0].is_cuda
-            )
+            # Not fused: that form fails when a parameter gets its first gradient later than the others.
+            return torch.optim.SGD(parameters, self.lr, momentum=0.9, weight_decay=self.weight_decay)
         if self.optimizer == "adam":
             return torch.optim.Adam(parameters, self.lr, weight_decay=self.weight_decay, fused=True)
         groups: list[dict] = [

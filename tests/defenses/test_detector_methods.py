@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 from helpers import Linear, linear_problem
 from rvbench.core.errors import UserError
-from rvbench.defenses.detectors import detectors, gat, jtla, nic
+from rvbench.defenses.detectors import detectors, features, gat, jtla, nic
 from rvbench.defenses.networks import network
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.training.data import Split
@@ -175,3 +175,17 @@ def test_mae_det_reads_the_guide_unless_that_is_ablated(map_input, reads_guide):
     before = scorer(model, x)[1]
     scorer.guide.first.weight.normal_()
     assert torch.equal(scorer(model, x)[1], before) != reads_guide
+
+
+def test_maps_are_pooled_to_a_size_that_does_not_divide_on_mps():
+    class OnMPS(torch.Tensor):
+        is_mps = True
+
+        @classmethod
+        def __torch_function__(cls, function, types, arguments=(), keywords=None):
+            assert function is not torch.nn.functional.adaptive_avg_pool2d, "input sizes must be divisible"
+            result = super().__torch_function__(function, types, arguments, keywords)
+            return result.as_subclass(torch.Tensor) if function is torch.Tensor.cpu else result
+
+    maps = torch.arange(5.0).expand(1, 1, 1, 5)
+    assert features.pooled(maps.as_subclass(OnMPS), 2).flatten().tolist() == [1.0, 3.0]

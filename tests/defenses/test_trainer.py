@@ -44,6 +44,18 @@ def test_schedules():
     assert rates(schedule="linear", warmup=0.5) == pytest.approx([0.2, 0.8, 0.4])
 
 
+@pytest.mark.parametrize("name", ["sgd", "adam", "adamw"])
+def test_a_parameter_may_get_its_first_gradient_late_on_cuda(name, monkeypatch):
+    monkeypatch.setattr(torch.nn.Parameter, "is_cuda", True, raising=False)
+    early, late = (torch.nn.Parameter(torch.zeros(1)) for _ in range(2))
+    optimizer = OptimizerConfig(optimizer=name, lr=0.5).build([early, late])
+    for loss in (early, early + late):
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    assert late.item() == pytest.approx(-0.5)
+
+
 def test_the_best_validated_epoch_is_kept(tmp_path):
     biases = []
 
