@@ -1,4 +1,4 @@
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,9 @@ from rvbench.defenses.networks import network
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.training.stage import Batch
 from rvbench.defenses.training.validation import accuracy_under
+
+_PUBLISHED: dict[str, Any] = {"epochs": 1000, "batch_size": 100, "validate_every": 10}
+_PUBLISHED |= {"optimizer": "adam", "lr": 1e-3, "weight_decay": 0.0, "schedule": "constant"}
 
 
 class EnsembleDefense(LossDefense):
@@ -49,8 +52,9 @@ class Vanilla(EnsembleDefense):
         # In a short schedule, FGSM alone would choose a half-trained epoch.
         "quick": {"epochs": 16, "validate_after": 0.75},
         "small": {"epochs": 10, "batch_size": 100, "shift": 2, "validate_after": 0.7},
-        "paper": {"epochs": 1000, "batch_size": 100, "shift": 2, "validate_every": 10}
-        | {"optimizer": "adam", "lr": 1e-3, "weight_decay": 0.0, "schedule": "constant"},
+        # ACN's diversity loss acts only once L_c nears 0, so the members must be able to memorise their images.
+        "medium": _PUBLISHED | {"train_size": 5000, "shift": 0, "flip": False, "warmup": 0.0, "validate_after": 0.0},
+        "paper": _PUBLISHED | {"shift": 2},
         "fashion": {"train_eps": 0.1, "shift": 0},
         "paper/fashion": {"arch": "resnet20"},
     }
@@ -79,4 +83,4 @@ class AdversarialVanilla(Vanilla):
 
     attack_steps: int = 5
 
-    profiles: ClassVar[Profiles] = {"quick": {"epochs": 6}, "small": {"epochs": 3}}
+    profiles: ClassVar[Profiles] = {"quick": {"epochs": 6}, "small": {"epochs": 3}, "medium": {"epochs": 200}}
