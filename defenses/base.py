@@ -48,7 +48,7 @@ class Defense(Method):
         raise NotImplementedError
 
     def gains_from_cpu_bfloat16(self) -> bool:
-        """True of convolutions. Small transformers run slower in it."""
+        """True of convolutions and of wide transformers. Narrow ones run slower in it."""
         return False
 
     @property
@@ -123,7 +123,7 @@ class LossDefense(Defense):
         return [self.stage(model)]
 
     def gains_from_cpu_bfloat16(self) -> bool:
-        return not self.arch.startswith("vit")
+        return self.arch not in ("vit_mini", "vit_slim", "vit_tiny")
 
 
 defenses: Registry[type[Defense]] = Registry("defense")

@@ -28,6 +28,7 @@ class EnsembleAdversarialTraining(AdversarialTraining):
     profiles: ClassVar[Profiles] = {
         "quick": {"source_archs": "vit_mini,resnet_mini", "source_epochs": 4},
         "small": {"source_archs": "vit_slim,resnet8", "source_epochs": 3},
+        "medium": {"source_epochs": 30},
     }
 
     def __post_init__(self) -> None:
@@ -40,7 +41,7 @@ class EnsembleAdversarialTraining(AdversarialTraining):
         sources: list[nn.Module] = [network(arch, context.task) for arch in self._archs()]
         return [
             *(self._source_stage(f"source {number}", source) for number, source in enumerate(sources, 1)),
-            replace(self.stage(model), loss=lambda batch: self.mixed_loss(model, [model, *sources], batch)),
+            replace(self.stage(model), loss=lambda batch: self.at(batch).mixed_loss(model, [model, *sources], batch)),
         ]
 
     def mixed_loss(self, model: nn.Module, sources: list[nn.Module], batch: Batch) -> Tensor:

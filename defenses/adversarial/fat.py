@@ -36,6 +36,7 @@ class FastTraining(AdversarialTraining):
     profiles: ClassVar[Profiles] = {
         "quick": {"epochs": 30},
         "small": {"epochs": 12},
+        "medium": {"epochs": 16, "warmup": 0.05},
         "small/tiny-imagenet": {"warmup": 0.1},  # under the slower rise, the model settles on a constant output
     }
 

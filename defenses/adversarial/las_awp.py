@@ -43,6 +43,7 @@ class LearnedStrategyTraining(AdversarialTraining):
         "quick": {"min_attack_steps": 1, "max_attack_steps": 3, "strategy_arch": "resnet_mini", "strategy_every": 40},
         "small": {"min_attack_steps": 2, "max_attack_steps": 4, "strategy_arch": "resnet_mini", "strategy_every": 40}
         | {"epochs": 5},
+        "medium": {"epochs": 6},
     }
 
     def __post_init__(self) -> None:
@@ -57,7 +58,10 @@ class LearnedStrategyTraining(AdversarialTraining):
     def stages(self, model: nn.Module, context: TrainingContext) -> list[Stage]:
         options = (RADII, STEP_SIZES, range(self.min_attack_steps, self.max_attack_steps + 1))
         strategy = Strategy(options, context.task, self.strategy_arch if self.strategy == "learned" else None)
-        loss = partial(self.planned_loss, model, strategy)
+
+        def loss(batch: Batch) -> Tensor:
+            return self.at(batch).planned_loss(model, strategy, batch)
+
         # The weight perturbation and the reward belong to the whole batch.
         return [replace(self.stage(model), loss=loss, extras=strategy, divisible=False)]
 

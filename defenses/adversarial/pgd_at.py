@@ -1,17 +1,22 @@
-from typing import ClassVar
+from dataclasses import replace
+from typing import ClassVar, Self
 
 from torch import Tensor, nn
 from torch.nn import functional
 
 from rvbench.attacks.pgd import PGD
+from rvbench.core.errors import UserError
 from rvbench.core.method import Profiles
 from rvbench.defenses.base import LossDefense, defenses
+from rvbench.defenses.networks.pretrained import PretrainedViT
+from rvbench.defenses.networks.vit import ViT
 from rvbench.defenses.training.optimizers import OptimizerName, ScheduleName
-from rvbench.defenses.training.stage import Batch
+from rvbench.defenses.training.stage import Batch, Stage
 from rvbench.defenses.training.validation import accuracy_under
+from rvbench.defenses.warm_start import WarmStart
 
 
-class AdversarialTraining(LossDefense):
+class AdversarialTraining(WarmStart, LossDefense):
     """What the adversarial-training baselines share: the backbone and optimiser of Lin et al., and early stopping."""
 
     arch: str = "vit_base"
@@ -23,12 +28,39 @@ class AdversarialTraining(LossDefense):
     warmup: float = 0.1
     clip_norm: float = 1.0
     keep_best: bool = True
+    eps_warmup: float = 0.0  # share of training over which the radius rises from 0
 
+    added_settings = ("eps_warmup",)
     profiles: ClassVar[Profiles] = {
         "quick": {"arch": "vit_mini", "epochs": 20, "batch_size": 64, "lr": 5e-3, "validate_after": 0.85},
         "small": {"arch": "vit_slim", "epochs": 7, "batch_size": 128, "lr": 3e-3},
+        "medium": {"arch": "timm_tiny", "epochs": 9, "batch_size": 64, "lr": 4e-4, "eps_warmup": 0.3}
+        | {"schedule": "linear", "warmup": 0.05, "validate_after": 0.99},
         "fashion": {"train_eps": 0.1},
     }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.eps_warmup > 1:
+            raise UserError(f"The setting eps_warmup is a share of training and at most 1, not {self.eps_warmup}.")
+        if self.pretrained and not self.arch.startswith("timm"):
+            raise UserError(
+                f"The arch {self.arch} cannot start from {self.pretrained}. Use timm_tiny or timm_small, or train "
+                "from scratch with --set pretrained=."
+            )
+
+    def start_from(self, vit: PretrainedViT, model: nn.Module) -> None:
+        assert isinstance(model, ViT)
+        vit.copy_to(model.normalize, model.embedding, model.blocks)
+
+    def at(self, batch: Batch) -> Self:
+        """The defense with the radius that training has reached. A full one at once would undo a warm start."""
+        if batch.progress >= self.eps_warmup:
+            return self
+        return replace(self, train_eps=self.train_eps * batch.progress / self.eps_warmup)
+
+    def stage(self, model: nn.Module) -> Stage:
+        return replace(super().stage(model), loss=lambda batch: self.at(batch).loss(model, batch))
 
     def validate(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         return accuracy_under(PGD(steps=10), self.threat, model)(x, y)

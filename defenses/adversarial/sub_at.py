@@ -43,6 +43,7 @@ class SubspaceTraining(AdversarialTraining):
             "subspace_epochs": 2,
             "subspace_radius": 1.0,
         },
+        "medium": {"epochs": 13, "snapshots_per_epoch": 3, "subspace_epochs": 2},
     }
 
     def __post_init__(self) -> None:

@@ -34,6 +34,7 @@ class TRADES(AdversarialTraining):
     profiles: ClassVar[Profiles] = {
         "quick": {"attack_steps": 3, "attack_step_size": 0.5},
         "small": {"attack_steps": 3, "attack_step_size": 0.5, "epochs": 5},
+        "medium": {"epochs": 6},
     }
 
     def __post_init__(self) -> None:

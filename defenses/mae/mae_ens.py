@@ -1,3 +1,5 @@
+from dataclasses import replace
+from functools import partial
 from typing import ClassVar, Literal
 
 import torch
@@ -9,17 +11,29 @@ from rvbench.core.method import Profiles
 from rvbench.defenses.adversarial.fat import FAST_STEP_SIZE
 from rvbench.defenses.base import defenses
 from rvbench.defenses.mae.detection import GuidedDetection
+from rvbench.defenses.mae.evidence import evidence
 from rvbench.defenses.mae.guide import Guide
 from rvbench.defenses.mae.losses import contrastive_loss, reconstruction_loss
-from rvbench.defenses.mae.model import Decoder, Encoder, MaskedAdaptiveEnsemble, indicator, visible_patches
+from rvbench.defenses.mae.model import (
+    PROBE_MASK_RATIO,
+    Decoder,
+    Encoder,
+    MaskedAdaptiveEnsemble,
+    ProbedEnsemble,
+    indicator,
+    visible_patches,
+)
 from rvbench.defenses.networks.layers import Task
+from rvbench.defenses.networks.pretrained import PretrainedViT
 from rvbench.defenses.networks.vit import Patches
+from rvbench.defenses.training.data import augment
 from rvbench.defenses.training.stage import Batch, Stage, TrainingContext
 from rvbench.defenses.training.validation import accuracy
+from rvbench.defenses.warm_start import WarmStart
 
 
 @defenses.register("mae_ens")
-class MaskedEnsembleDefense(GuidedDetection):
+class MaskedEnsembleDefense(WarmStart, GuidedDetection):
     """Two masked ViT encoders, for clean and for adversarial images, mixed by a detector's probability."""
 
     citation = "Lin, Lou, Yuan and Tzeng, CIKM 2024"
@@ -39,13 +53,22 @@ class MaskedEnsembleDefense(GuidedDetection):
     head: Literal["mlp", "linear"] = "mlp"
     frozen_encoders: bool = True  # false departs from the paper: fine-tuning trains them with the head
     finetune_attack: Literal["least_likely", "untargeted"] = "least_likely"  # Eq. 3, or the step of `fat`
+    pretrain_target: Literal["guide", "classifier"] = "guide"  # what pre-training's examples attack
+    two_views: bool = False  # pre-training attacks a second augmentation of each image
+    adapt_epochs: int = 10  # on clean images and their labels; only from a pretrained ViT
+    adapt_lr: float = 1.6e-3
 
-    added_settings = ("frozen_encoders", "finetune_attack")
+    added_settings = ("frozen_encoders", "finetune_attack", "pretrain_target", "two_views", "adapt_epochs", "adapt_lr")
     profiles: ClassVar[Profiles] = {
         "quick": {"encoder_width": 48, "encoder_depth": 2, "decoder_width": 32, "decoder_depth": 1}
         | {"pretrain_epochs": 30, "pretrain_lr": 1.2e-2, "finetune_epochs": 10, "finetune_lr": 4e-2},
         "small": {"encoder_width": 64, "encoder_depth": 3, "decoder_width": 32, "decoder_depth": 1}
         | {"pretrain_epochs": 5, "pretrain_lr": 1e-2, "finetune_epochs": 2, "finetune_lr": 1e-2},
+        "medium": {"batch_size": 64, "grid": 8, "heads": 3, "mlp_ratio": 4, "validate_after": 0.99}
+        | {"guide_epochs": 20, "detector_width": 48, "detector_epochs": 10, "detector_lr": 2e-3}
+        | {"encoder_width": 192, "encoder_depth": 12, "decoder_width": 96, "decoder_depth": 2}
+        | {"pretrain_target": "classifier", "pretrain_epochs": 6, "pretrain_lr": 1e-4, "finetune_epochs": 3},
+        "paper": {"pretrain_target": "classifier"},
     }
 
     def __post_init__(self) -> None:
@@ -54,7 +77,7 @@ class MaskedEnsembleDefense(GuidedDetection):
 
     def build(self, task: Task) -> nn.Module:
         patches, width = Patches(task, self.grid), self.encoder_width
-        encoder_sizes = width, self.encoder_depth, self.heads, self.mlp_ratio
+        encoder_sizes = width, self.encoder_depth, self.heads, self.mlp_ratio, bool(self.pretrained)
         # As in MAE's linear probe, frozen features are standardised before the head.
         head = nn.Sequential(nn.BatchNorm1d(width, affine=False))
         if self.head == "mlp":
@@ -68,11 +91,51 @@ class MaskedEnsembleDefense(GuidedDetection):
             encoders=(Encoder(patches, *encoder_sizes), Encoder(patches, *encoder_sizes)),
             decoder=Decoder(patches, width, self.decoder_width, self.decoder_depth, self.heads, self.mlp_ratio),
             head=head,
+            probe=nn.Sequential(nn.BatchNorm1d(width, affine=False), nn.Linear(width, task.classes))
+            if self.pretrained or self.pretrain_target == "classifier"
+            else None,
             mask_ratio=self.mask_ratio,
             adaptive=self.fusion == "adaptive",
         )
 
-    def pretraining_loss(self, model: MaskedAdaptiveEnsemble, pairs: Tensor) -> Tensor:
+    def gains_from_cpu_bfloat16(self) -> bool:
+        return self.encoder_width >= 192
+
+    def start_from(self, vit: PretrainedViT, model: nn.Module) -> None:
+        assert isinstance(model, MaskedAdaptiveEnsemble)
+        vit.copy_to(model.normalize, model.clean_encoder.embedding, model.clean_encoder.blocks)
+
+    def adaptation_loss(self, model: MaskedAdaptiveEnsemble, batch: Batch) -> Tensor:
+        """The clean encoder and the probe learn the classes under masks, and the decoder learns to read the encoder."""
+        assert model.probe
+        patches = model.patches(model.normalize(batch.x))
+        visible = visible_patches(len(patches), model.patches.count, PROBE_MASK_RATIO, patches.device)
+        tokens = model.clean_encoder(patches, visible)
+        # On the scale of Eq. 11, whose mean counts a patch that both masks hide as zero.
+        error = functional.cross_entropy(model.probe(tokens.mean(1) * (1 - PROBE_MASK_RATIO**2)), batch.y)
+        restored = model.decoder(model.decoder.input_sequence(tokens.detach(), visible))
+        reconstruction = reconstruction_loss(restored, patches, indicator(visible, model.patches.count))
+        batch.logged.update(probe_loss=error, reconstruction_loss=reconstruction)
+        return error + reconstruction
+
+    def pretraining_pairs(self, model: MaskedAdaptiveEnsemble, x: Tensor, y: Tensor) -> Tensor:
+        attacked = ProbedEnsemble(model) if self.pretrain_target == "classifier" else model.guide
+        return self.with_adversarial(attacked, x, y)
+
+    def pretraining_step(self, model: MaskedAdaptiveEnsemble, batch: Batch) -> Tensor:
+        """Eq. 8, plus the loss that keeps the probe up to date. No label's gradient reaches the encoders."""
+        view = augment(batch.x, self.shift, self.flip) if self.two_views else batch.x
+        adversarial = self.pretraining_pairs(model, view, batch.y)[len(view) :]
+        loss = self.pretraining_loss(model, torch.cat([batch.x, adversarial]), batch.logged)
+        if model.probe is None:
+            return loss
+        with torch.no_grad():
+            half = len(view) // 2
+            features = ProbedEnsemble(model).features(torch.cat([view[:half], adversarial[half:]]))
+        batch.logged["probe_loss"] = functional.cross_entropy(model.probe(features), batch.y)
+        return loss + batch.logged["probe_loss"]
+
+    def pretraining_loss(self, model: MaskedAdaptiveEnsemble, pairs: Tensor, logged: dict[str, Tensor]) -> Tensor:
         """Eq. 8, for clean images followed by their adversarial versions. Each pair shares one mask."""
         patches = model.patches(model.normalize(pairs))
         visible = visible_patches(len(pairs) // 2, model.patches.count, self.pretrain_mask_ratio, pairs.device)
@@ -83,6 +146,7 @@ class MaskedEnsembleDefense(GuidedDetection):
             reconstruction.append(reconstruction_loss(model.decoder(sequence), inputs, seen))
             pooled.append(sequence.mean(1))
         contrast = contrastive_loss(pooled[0], pooled[1], self.temperature)
+        logged.update(reconstruction_loss=(reconstruction[0] + reconstruction[1]) / 2, contrastive_loss=contrast)
         weight = self.contrastive_weight
         return (1 - weight) * (reconstruction[0] + reconstruction[1]) / 2 + weight * contrast
 
@@ -96,16 +160,22 @@ class MaskedEnsembleDefense(GuidedDetection):
     def stages(self, model: nn.Module, context: TrainingContext) -> list[Stage]:
         assert isinstance(model, MaskedAdaptiveEnsemble)
         encoders = [model.clean_encoder, model.adversarial_encoder]
-        # The detector and the encoders share no weights and no loss, so training them in turn is training them jointly.
+
+        def report(classifier: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+            return evidence(model, classifier, self.pretraining_pairs(model, x, y), y, self.threat)
+
+        # The detector learns nothing from the encoders, so it can be trained before them.
         return [
             *self.detection_stages(model.guide, model.detector),
+            *([self._adaptation(model)] if self.pretrained else []),
             Stage(
                 name="pre-training",
-                trains=nn.ModuleList([*encoders, model.decoder]),
-                loss=lambda batch: self.pretraining_loss(model, self.with_adversarial(model.guide, batch.x, batch.y)),
+                trains=nn.ModuleList([*encoders, model.decoder, *filter(None, [model.probe])]),
+                loss=partial(self.pretraining_step, model),
                 epochs=self.pretrain_epochs,
                 batch_size=self.batch_size,
                 descent=self.descent(self.pretrain_lr, warmup=0.1),
+                report=partial(report, ProbedEnsemble(model)) if model.probe else None,
             ),
             Stage(
                 name="fine-tuning",
@@ -115,5 +185,22 @@ class MaskedEnsembleDefense(GuidedDetection):
                 batch_size=self.batch_size,
                 descent=self.descent(self.finetune_lr, warmup=0.05),
                 validate=accuracy(model),
+                report=partial(report, model),
             ),
         ]
+
+    def _adaptation(self, model: MaskedAdaptiveEnsemble) -> Stage:
+        def share_at_the_end(batch: Batch) -> None:
+            if (batch.epoch + 1, batch.step + 1) == (self.adapt_epochs, batch.steps):
+                model.adversarial_encoder.load_state_dict(model.clean_encoder.state_dict())
+
+        assert model.probe
+        return Stage(
+            name="adaptation",
+            trains=nn.ModuleList([model.clean_encoder, model.decoder, model.probe]),
+            loss=partial(self.adaptation_loss, model),
+            epochs=self.adapt_epochs,
+            batch_size=self.batch_size,
+            descent=replace(self.descent(self.adapt_lr, warmup=0.05), clip_norm=1.0),
+            after_step=share_at_the_end,
+        )

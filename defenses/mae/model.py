@@ -7,7 +7,10 @@ from rvbench.defenses.mae.detector import CLEAN, DetectorNetwork
 from rvbench.defenses.mae.guide import Guide
 from rvbench.defenses.mae.losses import fusion_weights
 from rvbench.defenses.networks.layers import Standardize, Task
-from rvbench.defenses.networks.vit import PatchEmbedding, Patches, transformer
+from rvbench.defenses.networks.vit import LearnedEmbedding, PatchEmbedding, Patches, transformer
+
+# Of the classifier before fine-tuning. It is fixed, so that all masking ratios can share one pre-training.
+PROBE_MASK_RATIO = 0.45
 
 
 def visible_patches(images: int, patches: int, mask_ratio: float, device: torch.device) -> Tensor:
@@ -21,9 +24,9 @@ def indicator(visible: Tensor, patches: int) -> Tensor:
 
 
 class Encoder(nn.Module):
-    def __init__(self, patches: Patches, width: int, depth: int, heads: int, mlp_ratio: int) -> None:
+    def __init__(self, patches: Patches, width: int, depth: int, heads: int, mlp_ratio: int, pretrained: bool) -> None:
         super().__init__()
-        self.embedding = PatchEmbedding(patches, width)
+        self.embedding = LearnedEmbedding(patches, width) if pretrained else PatchEmbedding(patches, width)
         self.blocks = transformer(width, depth, heads, mlp_ratio)
 
     def forward(self, patches: Tensor, visible: Tensor) -> Tensor:
@@ -31,7 +34,10 @@ class Encoder(nn.Module):
         tokens = self.embedding(patches)
         image = torch.arange(len(visible), device=visible.device) % len(patches)
         chosen = tokens.flatten(0, 1).index_select(0, (visible + image[:, None] * tokens.shape[1]).flatten())
-        return self.blocks(chosen.unflatten(0, visible.shape))
+        chosen = chosen.unflatten(0, visible.shape)
+        if isinstance(self.embedding, LearnedEmbedding):
+            return self.blocks(self.embedding.with_class_token(chosen))[:, 1:]
+        return self.blocks(chosen)
 
 
 class Decoder(nn.Module):
@@ -55,7 +61,7 @@ class Decoder(nn.Module):
 
 
 class MaskedAdaptiveEnsemble(nn.Module):
-    """Draws two fresh masks at every call, in evaluation mode too. The decoder serves pre-training only."""
+    """Draws two fresh masks at every call, in evaluation mode too. The decoder and the probe serve pre-training."""
 
     randomized = True
 
@@ -69,6 +75,7 @@ class MaskedAdaptiveEnsemble(nn.Module):
         encoders: tuple[Encoder, Encoder],
         decoder: Decoder,
         head: nn.Module,
+        probe: nn.Module | None,
         mask_ratio: float,
         adaptive: bool,
     ) -> None:
@@ -76,17 +83,19 @@ class MaskedAdaptiveEnsemble(nn.Module):
         self.normalize, self.patches = Standardize(task.channels), patches
         self.guide, self.detector, self.decoder, self.head = guide, detector, decoder, head
         self.clean_encoder, self.adversarial_encoder = encoders
+        self.probe = probe
         self.mask_ratio, self.adaptive = mask_ratio, adaptive
 
     def p_clean(self, x: Tensor) -> Tensor:
-        if not self.adaptive:
-            return x.new_full((len(x),), 0.5)
+        return self.detected_clean(x) if self.adaptive else x.new_full((len(x),), 0.5)
+
+    def detected_clean(self, x: Tensor) -> Tensor:
         return self.detector(x, self.guide).float().softmax(1)[:, CLEAN]
 
-    def pooled(self, x: Tensor, visible: tuple[Tensor, Tensor]) -> Tensor:
+    def pooled(self, x: Tensor, visible: tuple[Tensor, Tensor], p_clean: Tensor | None = None) -> Tensor:
         """The mean of Eq. 11 over all patches, for one or more pairs of masks of the batch."""
         patches, count = self.patches(self.normalize(x)), self.patches.count
-        p_clean = self.p_clean(x).repeat(len(visible[0]) // len(x))[:, None]
+        p_clean = (self.p_clean(x) if p_clean is None else p_clean).repeat(len(visible[0]) // len(x))[:, None]
         weights = fusion_weights(p_clean, indicator(visible[0], count), indicator(visible[1], count))
         clean, adversarial = (
             (encoder(patches, seen) * weight.gather(1, seen)[..., None]).sum(1)
@@ -103,3 +112,19 @@ class MaskedAdaptiveEnsemble(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.logit_draws(x, 1)[0]
+
+
+class ProbedEnsemble(nn.Module):
+    """The classifier as it stands before fine-tuning, with the probe in place of the head."""
+
+    def __init__(self, model: MaskedAdaptiveEnsemble) -> None:
+        super().__init__()
+        assert model.probe
+        self.model, self.probe = model, model.probe
+
+    def features(self, x: Tensor) -> Tensor:
+        first, second = visible_patches(2 * len(x), self.model.patches.count, PROBE_MASK_RATIO, x.device).chunk(2)
+        return self.model.pooled(x, (first, second), self.model.detected_clean(x)).to(x.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.probe(self.features(x))

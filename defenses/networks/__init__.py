@@ -6,7 +6,7 @@ from functools import partial
 from rvbench.core.errors import unknown_name
 from rvbench.defenses.networks.layers import Network, Task
 from rvbench.defenses.networks.resnet import ResNet
-from rvbench.defenses.networks.vit import ViT
+from rvbench.defenses.networks.vit import ClassTokenViT, ViT
 
 ARCHITECTURES: dict[str, Callable[[Task], Network]] = {
     "resnet_mini": partial(ResNet, widths=(16, 32), blocks=1, stem_stride=2),
@@ -17,6 +17,8 @@ ARCHITECTURES: dict[str, Callable[[Task], Network]] = {
     "vit_slim": partial(ViT, grid=4, width=64, depth=3, heads=2, mlp_ratio=2),
     "vit_tiny": partial(ViT, grid=4, width=96, depth=4, heads=3, mlp_ratio=2),
     "vit_base": partial(ViT, grid=8, width=768, depth=12, heads=12),
+    "timm_tiny": partial(ClassTokenViT, grid=8, width=192, depth=12, heads=3),
+    "timm_small": partial(ClassTokenViT, grid=8, width=384, depth=12, heads=6),
 }
 
 

@@ -1,4 +1,4 @@
-"""Vision transformers (Dosovitskiy et al., 2021) with fixed position embeddings and mean pooling."""
+"""Vision transformers (Dosovitskiy et al., 2021)."""
 
 import math
 
@@ -47,6 +47,24 @@ class PatchEmbedding(nn.Module):
         return self.projection(patches) + self.positions
 
 
+class LearnedEmbedding(nn.Module):
+    """With learnt positions and a class token, without which a pretrained ViT loses most of its accuracy."""
+
+    def __init__(self, patches: Patches, width: int) -> None:
+        super().__init__()
+        self.patches, self.projection = patches, nn.Linear(patches.pixels, width)
+        self.positions = nn.Parameter(patches.positions(width))
+        self.class_token = nn.Parameter(0.02 * torch.randn(width))
+        # Kernels of 16 x 16 pixels grow as they are folded to small patches, and Adam would then hardly move them.
+        self.gain = 16 / patches.size
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return self.projection(self.gain * patches) + self.positions
+
+    def with_class_token(self, tokens: Tensor) -> Tensor:
+        return torch.cat([self.class_token.expand(len(tokens), 1, -1), tokens], 1)
+
+
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -60,7 +78,12 @@ class Attention(nn.Module):
         """softmax((Q K' + bias) / sqrt(d)) V, with `bias` of shape (B, heads, M, M)."""
         q, k, v = self.qkv(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         scaled_bias = None if bias is None else bias / math.sqrt(q.shape[-1])
-        return self.out(functional.scaled_dot_product_attention(q, k, v, scaled_bias).transpose(1, 2).flatten(2))
+        if q.is_cpu and q.dtype == torch.bfloat16:  # where torch's fused kernel is several times slower
+            scores = q / math.sqrt(q.shape[-1]) @ k.mT
+            mixed = (scores if scaled_bias is None else scores + scaled_bias).softmax(-1) @ v
+        else:
+            mixed = functional.scaled_dot_product_attention(q, k, v, scaled_bias)
+        return self.out(mixed.transpose(1, 2).flatten(2))
 
 
 class Block(nn.Module):
@@ -81,12 +104,16 @@ def transformer(width: int, depth: int, heads: int, mlp_ratio: int) -> nn.Sequen
 
 
 class ViT(Network):
+    """With fixed position embeddings and mean pooling."""
+
+    embedding_type: type[PatchEmbedding | LearnedEmbedding] = PatchEmbedding
+
     def __init__(self, task: Task, grid: int, width: int, depth: int, heads: int, mlp_ratio: int = 4) -> None:
         super().__init__()
         self.width = width
         self.normalize = Standardize(task.channels)
         self.patches = Patches(task, grid)
-        self.embedding = PatchEmbedding(self.patches, width)
+        self.embedding = self.embedding_type(self.patches, width)
         self.blocks = transformer(width, depth, heads, mlp_ratio)
         self.head = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, task.classes))
 
@@ -101,3 +128,16 @@ class ViT(Network):
 
     def _tokens(self, x: Tensor) -> Tensor:
         return self.embedding(self.patches(self.normalize(x)))
+
+
+class ClassTokenViT(ViT):
+    """The form that can start from timm's weights."""
+
+    embedding_type = LearnedEmbedding
+    embedding: LearnedEmbedding
+
+    def features(self, x: Tensor) -> Tensor:
+        return self.blocks(self._tokens(x))[:, 0]
+
+    def _tokens(self, x: Tensor) -> Tensor:
+        return self.embedding.with_class_token(super()._tokens(x))

@@ -29,6 +29,7 @@ from rvbench.defenses.training.compilation import compiled_blocks
 from rvbench.defenses.training.data import Split, augment, hold_out
 from rvbench.defenses.training.parallel import divided, require_divisible
 from rvbench.defenses.training.stage import Batch, Stage, TrainingContext
+from rvbench.defenses.warm_start import WarmStart
 
 CHECKPOINT_VERSION = 1
 
@@ -83,6 +84,8 @@ class Trainer:
             for stage, extras in zip(self.stages, saved["extras"], strict=True):
                 stage.extras.load_state_dict(extras)
             say(f"Resuming {label} after epoch {self.position.epoch} of {self.stages[self.position.stage].name}.")
+        elif isinstance(self.defense, WarmStart) and not self.position.stage:
+            self.defense.load_pretrained(self.model)
         optimizer_state = saved.get("optimizer")
         for index in range(self.position.stage, len(self.stages)):
             self._run_stage(self.stages[index], f"{label} {index + 1}/{len(self.stages)}", optimizer_state)
@@ -104,7 +107,7 @@ class Trainer:
                         with alone():
                             self.step(stage, optimizer, batch, hooks=False).item()
                     per_image = (time.perf_counter() - started) / len(batch.y)
-            total += per_image * len(self.context.training) * stage.epochs
+            total += per_image * self._epoch_size() * stage.epochs
         return total / processes()
 
     def enter(self, stage: Stage) -> torch.optim.Optimizer:
@@ -190,7 +193,7 @@ class Trainer:
 
     def _run_epoch(self, stage: Stage, optimizer: torch.optim.Optimizer, bar: tqdm) -> dict[str, float]:
         """The means of the loss and of all that it logs."""
-        order = torch.randperm(len(self.context.training)).to(self.device)
+        order = self._order(stage).to(self.device)
         steps, total = self._steps(stage), torch.zeros((), device=self.device)
         logged: dict[str, Tensor] = {}
         # All processes draw the same order, but each must draw its own augmentation, masks and random starts.
@@ -233,7 +236,20 @@ class Trainer:
 
     def _steps(self, stage: Stage) -> int:
         """Whole batches only: a last batch of one image would break batch norm and contrastive losses."""
-        return max(1, len(self.context.training) // stage.batch_size)
+        return max(1, self._epoch_size() // stage.batch_size)
+
+    def _epoch_size(self) -> int:
+        images = len(self.context.training)
+        return min(self.defense.epoch_size or images, images) if isinstance(self.defense, WarmStart) else images
+
+    def _order(self, stage: Stage) -> Tensor:
+        """The images of this epoch. Short epochs take turns through the training set before any image is repeated."""
+        images, size = len(self.context.training), max(self._epoch_size(), stage.batch_size)
+        if size >= images:
+            return torch.randperm(images)
+        round_, turn = divmod(self.position.epoch, images // size)
+        with seeded("order", self.defense.train_seed, stage.name, round_):
+            return torch.randperm(images)[turn * size :]
 
     def _mixed_precision(self) -> bool:
         if self.defense.precision != "auto":

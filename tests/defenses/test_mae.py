@@ -8,6 +8,7 @@ import rvbench
 from rvbench.data import open_dataset
 from rvbench.defenses import defenses
 from rvbench.defenses.mae.detector import BiasedBlock
+from rvbench.defenses.mae.evidence import evidence
 from rvbench.defenses.mae.guide import Guide
 from rvbench.defenses.mae.losses import contrastive_loss, reconstruction_loss, soft_nearest_neighbour_loss
 from rvbench.defenses.mae.model import visible_patches
@@ -111,7 +112,7 @@ def test_eq_8_pretraining_under_one_shared_mask():
     defense, model = build()
     pairs = torch.rand(6, 1, 16, 16)
     torch.manual_seed(1)
-    found = defense.pretraining_loss(model, pairs)
+    found = defense.pretraining_loss(model, pairs, {})
     torch.manual_seed(1)
     visible, errors, pooled = visible_patches(3, 16, 0.75, CPU), [], []
     assert visible.shape == (3, 4)
@@ -179,6 +180,49 @@ def test_each_stage_moves_only_its_own_parts(settings, tmp_path):
     encoders = {"clean_encoder", "adversarial_encoder"}
     fine_tuned = {"head"} if settings.get("frozen_encoders", True) else {"head", *encoders}
     assert moved == [{"guide"}, {"detector"}, {"decoder", *encoders}, fine_tuned]
+
+
+def test_pre_training_examples_attack_the_classifier_and_labels_reach_the_probe_alone():
+    (defense, model), x = build(pretrain_target="classifier"), torch.rand(16, 1, 16, 16)
+    with torch.no_grad():
+        for weights in model.guide.parameters():
+            weights.zero_()  # an attack on the guide would stay at its random start
+    steps = (defense.pretraining_pairs(model, x, torch.zeros(16).long())[16:] - x).abs() / defense.train_eps
+    assert (steps > 0.999).float().mean() > 0.3
+    gradients = []
+    for label in (0, 1):
+        torch.manual_seed(0)
+        loss = defense.pretraining_step(model, Batch(x, torch.full((16,), label), 0, 0, 1, 0.0, 0.0))
+        watched = (
+            model.clean_encoder.embedding.projection,
+            model.adversarial_encoder.embedding.projection,
+            model.probe[1],
+        )
+        gradients.append(torch.autograd.grad(loss, [layer.weight for layer in watched]))
+    assert list(map(torch.equal, *gradients)) == [True, True, False]
+
+
+@pytest.mark.parametrize("two_views", [False, True])
+def test_the_adversarial_variant_may_come_from_a_second_view(two_views):
+    (defense, model), x, seen = build(two_views=two_views, flip=True), torch.rand(16, 1, 16, 16), []
+    model.normalize.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0]))
+    defense.pretraining_step(model, Batch(x, torch.zeros(16).long(), 0, 0, 1, 0.0, 0.0))
+    clean, adversarial = seen[0].chunk(2)
+    assert torch.equal(clean, x) and defense.threat.contains(adversarial, x).all() != two_views
+
+
+def test_the_evidence_tells_an_idle_method_from_an_active_one():
+    model, (x, y) = rvbench.load_defense("mae_ens", no_train=True), open_dataset("fashion-mini").test[:100]
+
+    def means(pairs):
+        found = evidence(model, model, pairs, y, defenses["mae_ens"]().threat)
+        return {name: values.float().mean().item() for name, values in found.items()}
+
+    active = means(defenses["mae_ens"](train_eps=0.2).with_adversarial(model, x, y))
+    model.adversarial_encoder = model.clean_encoder
+    idle = means(torch.cat([x, x]))
+    assert active["adversarial_accuracy"] < active["clean_accuracy"] - 0.2 and active["detection_accuracy"] > 0.9
+    assert (idle["detection_accuracy"], idle["encoder_distance"]) == (0.5, 0) and active["encoder_distance"] > 0
 
 
 def test_untargeted_fine_tuning_examples_raise_the_loss_more():
