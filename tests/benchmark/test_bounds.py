@@ -201,9 +201,14 @@ def test_ways_of_writing_a_network(spelling):
     assert torch.equal(torch.stack(proofs, 1), functional.one_hot(Target(model.eval())(x).argmax(1), 3).bool())
 
 
+@torch.inference_mode()
+def certified_in_inference_mode(*arguments):
+    return certified(*arguments)
+
+
 def test_the_shipped_resnet():
     model, (x, y) = rvbench.load_defense("standard"), open_dataset("fashion-mini").test[:1]
-    assert certified(Target(model), x, y, Threat("linf", 1e-4)).all()
+    assert certified_in_inference_mode(Target(model), x, y, Threat("linf", 1e-4)).all()
     assert not certified(Target(model), x, y, Threat("linf", 0.1)).any()
 
 

@@ -28,9 +28,8 @@ def certified(target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
     require_supported_norm(threat)
     if target.randomized or getattr(target.model, "randomized", False) is True:
         raise unsupported("random numbers")
-    proven = torch.zeros_like(y, dtype=torch.bool)
     if not len(x):
-        return proven
+        return torch.zeros_like(y, dtype=torch.bool)
     device = torch.device("cpu") if x.is_mps else x.device  # MPS has no float64
     with (
         torch.inference_mode(False),
@@ -46,7 +45,7 @@ def certified(target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
         for part in x.split(min(COMPARED_AT_ONCE, target.batch_size)):
             _compared_answers(target, graph, threat.random_point(part), device)
             answers.append(_compared_answers(target, graph, part, device))
-        prover = Prover(graph, threat, device)
+        prover, proven = Prover(graph, threat, device), torch.zeros_like(y, dtype=torch.bool)
         for index in (torch.cat(answers) == y).nonzero().flatten().tolist():
             proven[index] = prover.proves(x[index, None].to(device).double(), int(y[index]))
     return proven
