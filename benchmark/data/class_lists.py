@@ -84,7 +84,7 @@ def read_classes(given: Classes) -> ClassList:
     try:
         text = file.read_text(encoding="utf-8-sig")
         is_json = file.suffix.lower() == ".json" or text.lstrip().startswith(("[", "{"))
-        content = json.loads(text) if is_json else [line for line in text.splitlines() if line.strip()]
+        content = json.loads(text, parse_float=_whole) if is_json else [line for line in text.splitlines() if line.strip()]
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}. --classes takes a file of class names.") from None
     except UnicodeDecodeError:
@@ -92,6 +92,11 @@ def read_classes(given: Classes) -> ClassList:
     except json.JSONDecodeError as error:
         raise UserError(f"{file} is not valid JSON: {error}. Correct it, or write one name a line.") from None
     return ClassList.of(content, str(file))
+
+
+def _whole(text: str) -> int | float:
+    """pandas writes a class number as 3.0."""
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _pairs(given: Any) -> Iterable[tuple[Any, Any]]:

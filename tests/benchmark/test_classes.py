@@ -52,7 +52,7 @@ def scored(model, data="set", **options):
         json.dumps({NAMES.index(name): name for name in sorted(NAMES)}),
         json.dumps({number: [f"n0000000{number}", name] for number, name in enumerate(NAMES)}),
         json.dumps({"architectures": ["Net"], "id2label": dict(enumerate(NAMES))}),
-        json.dumps({"zebra": 0, "cat": 3, "sea lion": 2}),
+        json.dumps({"zebra": 0, "cat": 3.0, "sea lion": 2}),
     ],
 )
 def test_a_file_of_classes_gives_the_labels(content):
