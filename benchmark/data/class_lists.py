@@ -84,7 +84,9 @@ def read_classes(given: Classes) -> ClassList:
     try:
         text = file.read_text(encoding="utf-8-sig")
         is_json = file.suffix.lower() == ".json" or text.lstrip().startswith(("[", "{"))
-        content = json.loads(text, parse_float=_whole) if is_json else [line for line in text.splitlines() if line.strip()]
+        content = (
+            json.loads(text, parse_float=_whole) if is_json else [line for line in text.splitlines() if line.strip()]
+        )
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}. --classes takes a file of class names.") from None
     except UnicodeDecodeError:
