@@ -9,10 +9,11 @@ from torch import Tensor
 
 from rvbench.attacks.ascent import Objective, input_gradient
 from rvbench.core.norms import NORMS
+from rvbench.core.norms.sparse import room_towards
 from rvbench.core.threat import Threat, per_image
 
 _L1_STEP = 12  # the L2 length of a step of size 1, in square roots of the radius; most of it is projected away
-_WIDE_SHARE = 0.6  # of a run that starts on a wider ball, the steps in which that ball shrinks to the real one
+_WIDE_SHARE = 0.75  # of a run that starts on a wider ball, the steps in which that ball shrinks to the real one
 
 
 class SparseSearch(NamedTuple):
@@ -42,9 +43,9 @@ def sparse_search(
     many times as large (after Croce and Hein, 2021), whose points do not count.
     """
     norm, rows = NORMS[threat.norm], torch.arange(len(x), device=x.device)
-    best, last, lowest = start.clone(), start.clone(), start.new_full((len(x),), -torch.inf)
+    best, last, lowest = x.clone(), x.clone(), start.new_full((len(x),), -torch.inf)
     best_margin, best_loss = lowest.clone(), lowest.clone()
-    points, mean, radius = start, torch.zeros_like(start), threat.eps
+    points, mean, radius = start, torch.zeros_like(start), threat.eps * widening
     for step in range(len(step_sizes) + 1):
         if step < len(step_sizes):
             gradient, current = input_gradient(objective, points, rows)
@@ -62,12 +63,16 @@ def sparse_search(
                 if step == len(step_sizes) or not active.any():
                     break
                 rows, x, points, gradient, mean = (each[active] for each in (rows, x, points, gradient, mean))
-        size, direction = step_sizes[step], threat.direction(gradient)
-        radius = threat.eps * (1 + (widening - 1) * max(0.0, 1 - (step + 1) / (_WIDE_SHARE * len(step_sizes))))
+        size = step_sizes[step]
+        radius = threat.eps * widening ** max(0.0, 1 - (step + 1) / (_WIDE_SHARE * len(step_sizes)))
         if threat.norm == "l0" or size >= 1:
-            mean = mean.lerp(direction, min(size, 1.0) if step else 1.0)
+            mean = mean.lerp(threat.direction(gradient), min(size, 1.0) if step else 1.0)
             points = norm.corner(x, mean, radius)
         else:
+            # No part of the step is spent on values that are already at an end of [0, 1].
+            slopes = gradient * (room_towards(points, gradient) > 0)
+            # Networks that threshold their input are flat where a change would pay, so wide runs favour small slopes.
+            direction = threat.direction(slopes.sign() * slopes.abs().sqrt() if widening > 1 else slopes)
             points = norm.projection(x, radius, True)(points.add(direction, alpha=size * _L1_STEP * threat.eps**0.5))
     return SparseSearch(best, best_margin, best_loss, last)
 

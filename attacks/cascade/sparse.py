@@ -1,9 +1,8 @@
 """The cascade in L1 and L0 on a deterministic model. It looks at the model through the same views as in other norms."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from rvbench.attacks.cascade.pairs import Pairs
@@ -12,11 +11,14 @@ from rvbench.attacks.cascade.state import SearchState
 from rvbench.attacks.cascade.views import INNER_LOGITS, candidate_views, rank_views
 from rvbench.attacks.sparse_ascent import falling_steps, sparse_search
 from rvbench.core.model import Guarded
+from rvbench.core.norms import NORMS
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
 # Each stage has a number of pairs for each active image, a least number of pairs, its steps, and its widening.
-_STAGES = ((4.0, 64, 6, 1.0), (2.0, 48, 20, 2.0), (0.7, 24, 60, 3.0))
+# Smooth networks fall best to runs within the ball, and those that threshold their input to runs that start far out.
+_STAGES = ((3.0, 64, 6, 1), (3.0, 64, 10, 100), (1.0, 32, 20, 1), (1.0, 32, 20, 3), (0.7, 24, 60, 100))
+_WIDENINGS = (3, 100, 1, 30)  # of the restarts, in turn
 
 
 def attack_sparse(target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
@@ -50,24 +52,28 @@ def warn_of_detector(target: Target, threat: Threat) -> None:
         )
 
 
-def _run(
-    pairs: Pairs, waiting: Tensor, start: Callable[[Tensor], Tensor], step_sizes: Sequence[float], widening: float = 1.0
-) -> None:
-    """Search on each of the `waiting` pairs whose image is not yet broken. `start` maps images to first points."""
+def _run(pairs: Pairs, waiting: Tensor, step_sizes: Sequence[float], widening: float | None) -> None:
+    """Search on each of the `waiting` pairs whose image is not yet broken.
+
+    Runs start at random in a ball `widening` times as large as the threat's, or without it at the clean image.
+    """
     state, view, width = pairs.state, pairs.view, pairs.wanted.shape[1]
-    stop_above = state.stop_above + view.error
+    threat, stop_above = state.threat, state.stop_above + view.error
     for part in state.target.batches(len(waiting)):
         batch = waiting[part][state.is_active[waiting[part] // width]]
         if not len(batch):
             continue
         x, images = state.x[batch // width], batch // width
         objective = view.objective(state.y[images], pairs.wanted.flatten()[batch], state.unit)
-        found = sparse_search(
-            objective, state.threat, x, start(x), step_sizes, widening=widening, stop_above=stop_above
-        )
+        start = NORMS[threat.norm].random_point(x, widening * threat.eps) if widening else x
+        found = sparse_search(objective, threat, x, start, step_sizes, widening=widening or 1, stop_above=stop_above)
         state.offer(images, found.point, found.margin, view)
         pairs.best.view(-1)[batch] = pairs.best.view(-1)[batch].fmax(found.best_loss)
         pairs.runs.view(-1)[batch] += 1
+
+
+def _step_sizes(threat: Threat, steps: int, widening: float) -> list[float]:
+    return falling_steps(steps, 0.3, 0.02) if threat.norm == "l1" and widening > 1 else falling_steps(steps)
 
 
 def _nearest(pairs: Pairs, share: float, least: int, run_penalty: float = 0.0) -> Tensor:
@@ -76,18 +82,19 @@ def _nearest(pairs: Pairs, share: float, least: int, run_penalty: float = 0.0) -
 
 def _run_stages(pairs: Pairs) -> None:
     """Every pair gets the step that would be best on a linear model. Ever fewer then get ever longer runs."""
-    _run(pairs, pairs.columns(pairs.state.active(), 0), torch.clone, [1.0])
+    _run(pairs, pairs.columns(pairs.state.active(), 0), [1.0], None)
     for share, least, steps, widening in _STAGES:
-        _run(pairs, _nearest(pairs, share, least), pairs.state.threat.random_point, falling_steps(steps), widening)
+        _run(pairs, _nearest(pairs, share, least), _step_sizes(pairs.state.threat, steps, widening), widening)
 
 
 def _restart_nearest(state: SearchState, searches: list[Pairs]) -> None:
-    """Restart on the nearest pairs, through each view in turn, until three rounds in a row break no image."""
+    """Restart on the nearest pairs, through each view in turn, until every widening in a row has broken no image."""
     idle = 0
     for turn in range(16 if searches else 0):
         pairs, active = searches[turn % len(searches)], len(state.active())
         chosen = _nearest(pairs, 0.25, 12, run_penalty=0.02)
-        _run(pairs, chosen, state.threat.random_point, falling_steps(60), (1.0, 3.0)[turn // len(searches) % 2])
+        widening = _WIDENINGS[turn // len(searches) % len(_WIDENINGS)]
+        _run(pairs, chosen, _step_sizes(state.threat, 60, widening), widening)
         idle = idle + 1 if len(state.active()) == active else 0
-        if idle == 3:
+        if idle == len(_WIDENINGS):
             return

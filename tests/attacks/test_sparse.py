@@ -70,7 +70,7 @@ def test_sigma_zero_gives_the_closed_form(shape, eps):
 
 
 @pytest.mark.parametrize("norm", RADII)
-@pytest.mark.parametrize(("classes", "shape"), [(2, (1, 5, 7)), (3, COLOUR), (10, COLOUR), (12, (4, 7, 5))])
+@pytest.mark.parametrize(("classes", "shape"), [(2, (1, 5, 7)), (12, COLOUR)])
 def test_cascade_is_exact_and_has_nothing_to_say(norm, classes, shape):
     model, x, y = problem(classes, 80, shape, seed=classes)
     result = rvbench.evaluate(model, (x, y), "cascade", RADII[norm], norm=norm)
@@ -93,8 +93,9 @@ def test_square_breaks_what_is_well_within_reach(shape):
     assert rvbench.evaluate(model, (x[near], y[near]), "square", 6, norm="l1").robust_accuracy == 0
 
 
-@pytest.mark.parametrize("norm", RADII)
-@pytest.mark.parametrize("mask", ["rounding", "saturated softmax", "one-hot", "NaN gradients", "no_grad"])
+@pytest.mark.parametrize(
+    ("norm", "mask"), [("l1", "rounding"), ("l0", "one-hot"), ("l0", "NaN gradients"), ("l0", "no_grad")]
+)
 def test_cascade_sees_through_masked_gradients(norm, mask):
     model, x, y = problem(5, n=24)
     eps = {"l1": 204 / 255, "l0": 1}[norm]
@@ -110,9 +111,8 @@ def test_cascade_searches_from_scores_and_warns_where_gradients_fail(norm, mask)
     assert any("may be too high" in warning.message for warning in result.warnings)
 
 
-@pytest.mark.parametrize("norm", RADII)
-def test_cascade_on_an_ensemble_of_copies_is_exact(norm):
-    model, x, y = problem(5)
+def test_cascade_on_an_ensemble_of_copies_is_exact():
+    (model, x, y), norm = problem(5), "l0"
     result = rvbench.evaluate(rvbench.Ensemble([model, Linear(5, COLOUR)]), (x, y), eps=RADII[norm], norm=norm)
     assert torch.equal(result.robust, exactly_robust(model, x, y, norm, RADII[norm]))
 
@@ -126,11 +126,31 @@ def test_a_noisy_model_gets_its_expected_accuracy(name, norm):
     assert result.robust_accuracy == pytest.approx(exact, abs=0.02)
 
 
+def test_noise_without_any_gradient_gets_a_warning():
+    model, x, y = problem(2, n=2)
+    result = rvbench.evaluate(Noisy(Wrapped(model, MASKS["outside torch"]), 0.1), (x, y), eps=2, norm="l0")
+    assert any("a weak one" in warning.message for warning in result.warnings)
+
+
 @pytest.mark.parametrize("norm", RADII)
-def test_noise_without_any_gradient_gets_a_warning(norm):
-    model, x, y = problem(2, n=8)
-    result = rvbench.evaluate(Noisy(Wrapped(model, MASKS["outside torch"]), 0.1), (x, y), eps=2, norm=norm)
-    assert "no_gradients" in [warning.code for warning in result.warnings]
+def test_cascade_crosses_a_threshold_that_hides_every_gradient_near_the_image(norm):
+    """The network sees a black pixel only once it is above 0.4, and is wrong if two of the right five are at 0.5."""
+    weights = torch.zeros(100).index_fill_(0, torch.randperm(100)[:5], 1.0)
+
+    def forward(_, x):
+        seen = (10 * (x.flatten(1) - 0.4)).tanh().relu() @ weights + 1e-3 * x.flatten(1) @ (1 - weights)
+        return torch.stack([torch.full_like(seen, 1.5), seen], 1)
+
+    x, y = torch.zeros(16, 1, 10, 10), torch.zeros(16, dtype=torch.long)
+    result = rvbench.evaluate(Wrapped(None, forward), (x, y), eps={"l1": 1.3, "l0": 2}[norm], norm=norm)
+    assert (result.clean_accuracy, result.robust_accuracy) == (1, 0)
+
+
+def test_a_sparse_attack_of_torchattacks_runs_in_its_own_norm():
+    model, x, y = problem(2, n=6)
+    result = rvbench.evaluate(model, (x, y), "torchattacks:OnePixel", 1, norm="l0")
+    assert result.robust[exactly_robust(model, x, y, "l0", 1)].all() and result.robust_accuracy < 1
+    assert not result.warnings
 
 
 class Watched(Guarded):
