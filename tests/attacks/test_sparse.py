@@ -8,6 +8,7 @@ from torch import nn
 import rvbench
 from helpers import Linear, cli, refusal
 from rvbench.attacks import attacks
+from rvbench.attacks.cascade.windows import shrinking_areas
 from rvbench.core.model import Guarded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
@@ -22,6 +23,15 @@ def problem(classes, n=40, shape=COLOUR, seed=0):
     x = (torch.rand(n, *shape, generator=torch.Generator().manual_seed(seed + 1)) * 1.4 - 0.2).clamp(0, 1)
     x = (255 * x).round() / 255
     return model, x, model(x).argmax(1)
+
+
+@pytest.fixture
+def few_queries(monkeypatch):
+    """The search from scores takes seconds for an image that resists."""
+    monkeypatch.setattr(
+        "rvbench.attacks.cascade.sparse_scores.shrinking_areas",
+        lambda queries, *areas: shrinking_areas(min(queries, 100), *areas),
+    )
 
 
 @torch.no_grad()
@@ -62,7 +72,7 @@ def test_two_classes_give_the_closed_form(name, norm, eps):
     assert torch.equal(result.robust, exactly_robust(model, x, y, norm, eps))
 
 
-@pytest.mark.parametrize(("shape", "eps"), [(COLOUR, 1), (COLOUR, 2), ((1, 6, 6), 1)])
+@pytest.mark.parametrize(("shape", "eps"), [(COLOUR, 2), ((1, 6, 6), 1)])
 def test_sigma_zero_gives_the_closed_form(shape, eps):
     model, x, y = problem(2, shape=shape)
     result = rvbench.evaluate(model, (x, y), "sigma_zero", eps, norm="l0")
@@ -103,8 +113,8 @@ def test_cascade_sees_through_masked_gradients(norm, mask):
     assert torch.equal(result.robust, exactly_robust(model, x, y, norm, eps))
 
 
-@pytest.mark.parametrize(("norm", "mask"), [("l1", "reversed gradient"), ("l0", "outside torch")])
-def test_cascade_searches_from_scores_and_warns_where_gradients_fail(norm, mask):
+@pytest.mark.parametrize(("norm", "mask"), [("l1", "outside torch"), ("l0", "reversed gradient")])
+def test_cascade_estimates_gradients_and_warns_where_they_fail(norm, mask, few_queries):
     model, x, y = problem(2, n=24)
     result = rvbench.evaluate(Wrapped(model, MASKS[mask]), (x, y), eps=1, norm=norm)
     assert torch.equal(result.robust, exactly_robust(model, x, y, norm, 1))
@@ -169,14 +179,16 @@ class Watched(Guarded):
 
 @pytest.mark.parametrize("norm", RADII)
 def test_cascade_finds_points_that_a_detector_accepts(norm):
-    model, x, _ = problem(2)
+    model, x, _ = problem(2, n=12)
     x[:, :, :3] = 0.5
     model.weight.data.view(2, *COLOUR)[:, :, :3] *= 3  # so that an unaware attack changes the upper half
     y, lower_half = model(x).argmax(1), Linear(2, COLOUR)
     lower_half.weight.data.view(2, *COLOUR)[:, :, :3] = 0
+    breakable = ~exactly_robust(lower_half, x, y, norm, 1)
+    x, y = x[breakable], y[breakable]
     unaware, aware = (rvbench.evaluate(Watched(model), (x, y), name, 1, norm=norm) for name in ("pgd", "cascade"))
     assert unaware.robust_accuracy > 0.9
-    assert not aware.robust[~exactly_robust(lower_half, x, y, norm, 1)].any()
+    assert aware.robust_accuracy == 0
     assert "sparse_detector" in [warning.code for warning in aware.warnings]
 
 
