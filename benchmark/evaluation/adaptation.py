@@ -1,15 +1,18 @@
 """A model that learns from its inputs has no accuracy of its own: its answers depend on what it was shown before."""
 
+import copy
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rvbench.core.errors import UserError
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
-from rvbench.models.state import held_tensors, restored
+from rvbench.models.state import restored
 
 _CURE = (
     "so its answer on an image would depend on the points that an attack tried before. Switch the adaptation off, or "
@@ -27,19 +30,22 @@ def refuse_adaptation(target: Target, x: Tensor) -> None:
         with seeded("adaptation"):
             return torch.column_stack(target.guarded(points)).nan_to_num(0, 0, 0)
 
-    with restored(model), trainable(model):
-        outputs(x)
-        weights = _checksums(model.parameters())
-        with restored(model):
-            first = outputs(x)
-        with restored(model):
-            is_repeatable = _agree(first, outputs(x))
-        state = _checksums(held_tensors(model))
-        outputs(x.flip(0) / 2)
+    def after(earlier: Tensor) -> Tensor:
+        with restored(model), _attributes_restored(model):
+            outputs(earlier)
+            return outputs(x)
+
+    others = x.flip(0) / 2
+    with restored(model), _attributes_restored(model), trainable(model):
+        first, weights = outputs(x), _checksums(model.parameters())
+        outputs(others)
         if not _same(weights, _checksums(model.parameters())):
             raise UserError(_CHANGES_WEIGHTS)
-        if is_repeatable and not _same(state, _checksums(held_tensors(model))) and not _agree(first, outputs(x)):
-            raise UserError(f"The model updates its buffers in forward, as in test-time adaptation, {_CURE}")
+        if _agree(first, outputs(x)):
+            return
+        # With a generator of its own, a model also differs after the same images.
+        if _agree(usual := after(x), after(x)) and not _agree(usual, after(others)):
+            raise UserError(f"The model remembers earlier images in forward, as in test-time adaptation, {_CURE}")
 
 
 @contextmanager
@@ -63,6 +69,20 @@ def trainable(model: nn.Module) -> Iterator[None]:
     finally:
         for parameter in thawed:
             parameter.requires_grad = False
+
+
+@contextmanager
+def _attributes_restored(model: nn.Module) -> Iterator[None]:
+    """Numbers, arrays and queues, in which a model may keep its statistics."""
+    kinds = (int, float, list, deque, np.ndarray, np.float32, np.float64, type(None))
+    held = [(owner, *item) for owner in model.modules() for item in vars(owner).items() if type(item[1]) in kinds]
+    for owner, name, value in held:
+        vars(owner)[name] = copy.copy(value)
+    try:
+        yield
+    finally:
+        for owner, name, value in held:
+            vars(owner)[name] = value
 
 
 def _checksums(tensors: Iterable[Tensor]) -> list[Tensor]:

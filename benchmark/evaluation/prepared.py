@@ -8,7 +8,6 @@ from functools import cache, cached_property
 from importlib.metadata import version
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from rvbench.core.errors import Finding
 from rvbench.core.fingerprint import tensor_digest
@@ -122,7 +121,7 @@ class PreparedModel:
 @contextmanager
 def prepare(named: NamedModel, conditions: Conditions) -> Iterator[PreparedModel]:
     with importing_from(named.folder), in_evaluation(named.model, conditions.device) as model:
-        weights = tensor_digest(tensor for tensor in tensors_of(model) if not is_lazy(tensor))
+        weights = tensor_digest(tensors_of(model))
         sizing = Target(model, batch_size=conditions.starting_batch_size)
         with seeded("inspection"), true_float32(conditions.device):
             target, findings = within_memory(

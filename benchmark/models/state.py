@@ -97,6 +97,8 @@ def _move(model: nn.Module, device: torch.device) -> None:
 @contextmanager
 def in_evaluation(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
     """The model on `device`, frozen and in evaluation mode, with gradients on."""
+    if any(map(is_lazy, model.parameters())):
+        raise UserError("The model has lazy layers that have no weights yet. Load its trained weights first.")
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autocast(device.type, enabled=False))

@@ -257,13 +257,14 @@ class Changing(nn.Module):
     def __init__(self, change):
         super().__init__()
         self.gain, self.change, self.calls, self.plain = nn.Parameter(torch.ones(1)), change, 0, torch.zeros(1)
+        self.seen = []
         self.register_buffer("shift", torch.zeros(1))
         self.register_buffer("unused", torch.zeros(1))
 
     def forward(self, x):
         self.calls += 1
         self.change(self, x.detach())
-        return MODEL(x * self.gain + self.shift + self.plain)
+        return MODEL(x * self.gain + self.shift + self.plain + sum(self.seen) / 100)
 
 
 @torch.enable_grad()
@@ -281,6 +282,7 @@ def descend(model, x):
         lambda model, x: model.gain.data.add_(0.01 * (model.calls == 30)),
         lambda model, x: model.shift.lerp_(x.mean(), 0.01),
         lambda model, x: setattr(model, "plain", model.plain + 0.01 * x.mean()),
+        lambda model, x: model.seen.append(float(x.mean())),
     ],
 )
 def test_a_model_that_adapts_is_refused_and_handed_back_unchanged(change):
