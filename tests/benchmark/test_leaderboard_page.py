@@ -199,10 +199,12 @@ def test_a_variant_is_hidden_only_beside_its_defense_and_may_be_large(tmp_path):
     store = Store(tmp_path / "results")
     stored_run(store, "fat", "cascade", 0.1, first_right(9), defense_changes={"arch": "vit_base"})
     assert not texts(written(tmp_path), 'class="row if-all|class="notice scale')
-    stored_run(store, "fat", "cascade", 0.1, first_right(5), model="plain")
+    stored_run(store, "fat", "cascade", 0.1, first_right(5), model="plain", profile="medium")
     page = written(tmp_path)
     assert texts(page, 'class="row if-all".*?data-name="(.*?)"') == ["fat (arch=vit_base)"]
-    assert texts(page, 'class="notice scale">(.*?)</p>')[0].startswith("The rows marked")
+    assert texts(page, 'class="notice scale">(.*?)</p>')[0].startswith("The rows marked") and not texts(
+        page, "on a CPU"
+    )
 
 
 def test_detectors_helper_runs_wait_until_asked_for_and_their_commands_keep_their_settings(tab, committed):

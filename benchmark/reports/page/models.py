@@ -45,7 +45,9 @@ class ModelFacts:
         threat = (row["dataset"], row["defense"], row["norm"], row["eps"])
         return {
             "is_built_in": is_built_in,
-            "is_small": is_built_in and row["profile"] in CPU_PROFILES and not is_resized,
+            "is_small": is_built_in and row["profile"] != "paper" and not is_resized,
+            "fits_cpu": row["profile"] in CPU_PROFILES,
+            "pretrained": settings.get("pretrained", ""),
             "network": _network(settings),
             "epochs": {name: value for name, value in settings.items() if name.endswith("epochs")},
             "train_eps": format_eps(settings["train_eps"]) if settings.get("train_eps") else "",
