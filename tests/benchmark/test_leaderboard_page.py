@@ -233,7 +233,7 @@ def test_a_papers_rows_come_with_its_command_and_claims(tmp_path):
     fill(Store(tmp_path / "results"), "acn", "Table 3", lambda job: first_right(60 if job.defense == "acn" else 20))
     page = written(tmp_path)
     assert shlex.join(commands(page)[0]) == "rvbench reproduce acn --table 3 --profile small --n 100"
-    assert any(re.match(r"holds .*40\.0", text) for text in texts(page, "<td data-column=.*?>(.*?)</td>"))
+    assert any(re.match(r"holds: .*40\.0", text) for text in texts(page, "<td data-column=.*?>(.*?)</td>"))
     assert texts(page, "neither confirms nor refutes") and not texts(page, r'https?:|\bsrc=|\bhref="[^#]')
 
 
