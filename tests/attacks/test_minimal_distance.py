@@ -76,7 +76,7 @@ def test_points_of_a_network_stay_wrong_in_other_batches(norm):
     assert all(parameter.requires_grad and parameter.grad is None for parameter in model.parameters())
 
 
-class Watched(Guarded, Linear):
+class Watched(Linear, Guarded):
     """Rejects an image whose first row is brighter than 0.5, which some of the nearest points are."""
 
     def guarded(self, x):

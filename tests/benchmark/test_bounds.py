@@ -213,7 +213,7 @@ def test_the_shipped_resnet():
 
 
 def test_an_image_that_the_detector_rejects_is_not_certified():
-    class Bright(Guarded, Linear):
+    class Bright(Linear, Guarded):
         def guarded(self, x):
             return self(x), x.mean((1, 2, 3)) - 0.5
 
@@ -240,6 +240,7 @@ REFUSED = [
     ("leaky_relu", lambda model, x: model(functional.leaky_relu_(x + 1))),
     ("hardtanh", lambda model, x: model(functional.relu6(x))),
     ("softmax", MASKS["softmax"]),
+    ("log_softmax", lambda model, x: rvbench.Ensemble([model, model])(x)),
     ("round", MASKS["rounding in place"]),
     ("uint8", MASKS["uint8"]),
     ("bfloat16", lambda model, x: model(x.bfloat16().float())),
@@ -277,6 +278,15 @@ def test_other_norms_and_randomised_targets_are_refused():
         certified(Target(model), x, y, Threat("l1", 1))
     with pytest.raises(UserError, match="random numbers"):
         certified(Target(model, randomized=True), x, y, THREATS[0])
+
+
+def test_a_single_logit_is_certified_and_a_single_probability_is_refused():
+    model, x, y = linear_problem(2, n=32)
+    single = Wrapped(model, lambda model, x: model(x)[:, 1] - model(x)[:, 0])
+    assert torch.equal(certified(Target(single), x, y, THREATS[0]), model.exactly_robust(x, y, THREATS[0].eps))
+    brightness = FunctionModel(lambda x: x.mean((1, 2, 3)))
+    with pytest.raises(UserError, match="probabilities"):
+        certified(Target(brightness, probabilities=True, sigmoid=True), x, y, THREATS[0])
 
 
 @needs_shared

@@ -1,7 +1,5 @@
 """Which images a model provably gets right at every point of a threat."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -39,6 +37,8 @@ def certified(target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
         seeded("bounds"),
     ):
         graph = trace(target.model, x[0], device)
+        if target.probabilities:  # a single one is judged against 0.5, where the graph would compare it with 0
+            raise unsupported("probabilities as its outputs, instead of logits")
         for probe in (x[:1], torch.rand_like(x[:2]), torch.rand_like(x[:3]).round()):
             _compared_answers(target, graph, probe, device)
         answers = []
@@ -53,7 +53,7 @@ def certified(target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
 
 def _compared_answers(target: Target, graph: list[Node], x: Tensor, device: torch.device) -> Tensor:
     """The model's classes, with -1 for a rejected image, if the graph gives the same logits as the model."""
-    logits, alarm = replace(target, probabilities=False).guarded(x.clone())
+    logits, alarm = target.guarded(x.clone())
     require_finite_logits(target, "on images in [0, 1]")
     traced = evaluate(graph, x.to(device).double())[-1]
     if not (traced - logits.to(device)).abs().max() <= AGREEMENT * traced.abs().max():

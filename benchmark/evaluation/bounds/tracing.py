@@ -20,7 +20,7 @@ from rvbench.evaluation.bounds.operations import RULES
 from rvbench.models.exported import Exported
 
 # Operations that only move numbers, and those that read no numbers at all.
-COPIES = {"clone", "cat", "constant_pad_nd", "flip", "repeat", "copy"}
+COPIES = {"clone", "cat", "stack", "constant_pad_nd", "flip", "repeat", "copy"}
 SHAPE_ONLY = {"_unsafe_view", "_assert_tensor_metadata", "empty_like", "zeros_like", "ones_like", "new_zeros"}
 # Ways for Python to read a tensor's numbers without any low-level operation.
 EXITS = {"numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage", "apply_", "map_"}
