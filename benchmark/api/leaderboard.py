@@ -2,6 +2,7 @@ from pathlib import Path
 
 from rvbench.api.keywords import Location, public
 from rvbench.core.errors import UserError
+from rvbench.core.progress import say
 from rvbench.core.radius import parse_eps, parse_norm
 from rvbench.records.ranking import ranked_rows
 from rvbench.records.schema import LeaderboardRow, RankedRow
@@ -31,9 +32,13 @@ def leaderboard(
     html: Location | None = None,
 ) -> list[LeaderboardRow]:
     """The stored runs, ranked by worst case within each set of images and threat. `html` is a folder for a page."""
-    rows = stored_rows(results, dataset, norm, eps)
+    store = Store(Path(results).expanduser())
+    is_empty = bool(html) and next(store.all("runs"), None) is None
+    rows = [] if is_empty else stored_rows(results, dataset, norm, eps)
+    if is_empty:
+        say(f"There are no results in {results}, so the page only says how to make some.")
     if html:
         from rvbench.reports.leaderboard_page import write_page
 
-        write_page(rows, Store(Path(results).expanduser()), Path(html).expanduser() / "index.html")
+        write_page(rows, store, Path(html).expanduser() / "index.html")
     return [public_fields(row) for row in rows]

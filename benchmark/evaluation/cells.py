@@ -30,7 +30,14 @@ from rvbench.records.summaries import accuracy_fields, defense_label, remark, ro
 JUDGE_VERSION = 2  # raise it when the judge, the sharding or the seeding changes
 
 # These depend on how a model and its images were given, which a key does not cover.
-_OF_THE_COMMAND = ("untrained", "weights_chosen", "not_normalized", "accuracy_mismatch", "classes_missing")
+_OF_THE_COMMAND = (
+    "untrained",
+    "weights_chosen",
+    "not_normalized",
+    "accuracy_mismatch",
+    "classes_missing",
+    "classes_unmatched",
+)
 
 
 @dataclass(frozen=True)

@@ -242,3 +242,10 @@ def test_every_built_in_method_is_explained(kind, registry):
     built_in = {name for name in registry.names() if registry[name].__module__.startswith("rvbench.")}
     missing = built_in - set(read_glossary()[kind])
     assert built_in and not missing, f"Add a line for each to [{kind}] in benchmark/reports/page/glossary.toml."
+
+
+def test_the_command_writes_a_page_for_an_empty_store(tmp_path):
+    result = cli("leaderboard", "--html", tmp_path / "site")
+    assert result.exit_code == 0 and "There are no results" in result.stderr
+    assert "rvbench run" in (tmp_path / "site/index.html").read_text()
+    assert cli("leaderboard").exit_code == 2
