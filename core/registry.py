@@ -19,9 +19,11 @@ class Registry(Generic[Entry]):
         self._families: dict[str, Callable[[str], Entry]] = {}
 
     def register(self, name: str) -> Callable[[Registered], Registered]:
+        """A user's entry may be registered again, as when a notebook cell is run twice. A built-in one may not."""
+
         def add(entry: Registered) -> Registered:
-            if name in self._entries:
-                raise UserError(f"The {self.kind} name {name!r} is taken. Register yours under another.")
+            if getattr(self._entries.get(name), "__module__", "").startswith("rvbench."):
+                raise UserError(f"The {self.kind} name {name!r} is taken by rvbench. Register yours under another.")
             self._entries[name] = cast(Entry, entry)
             return entry
 
@@ -33,6 +35,12 @@ class Registry(Generic[Entry]):
 
     def names(self) -> list[str]:
         return sorted({*self._entries, *entry_points(group=f"rvbench.{self.kind}s").names})
+
+    def knows(self, name: str) -> bool:
+        return name in self.names() or name.partition(":")[0] in self._families
+
+    def name_of(self, entry: Entry) -> str | None:
+        return next((name for name, each in self._entries.items() if each is entry), None)
 
     def __getitem__(self, name: str) -> Entry:
         if name in self._entries:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from rvbench.attacks import attacks
+from rvbench.catalogue.plugins import registered_names
 from rvbench.core.code_digest import code_digests
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.method import Method
@@ -50,15 +51,28 @@ def named_attack(name: str, profile: str, settings: Mapping[str, Any] | None = N
 
 
 def configure(
-    defense_names: Sequence[str], attack_names: Sequence[str], profile: str, settings: Mapping[str, Any]
+    given_defenses: Sequence[Any], given_attacks: Sequence[Any], profile: str, settings: Mapping[str, Any]
 ) -> tuple[dict[str, dict[str, Any]], list[NamedAttack]]:
-    """Each defense's settings, and the attacks. Every name and value is checked before any work starts."""
+    """Each defense's settings by its name, and the attacks. Every name and value is checked before any work starts.
+
+    A method is given as a name, as FILE.py:CLASS, as a class or as an object.
+    """
+    defense_names, attack_names = registered_names(defenses, given_defenses), registered_names(attacks, given_attacks)
     methods: dict[str, type[Method]] = {name: defenses[name] for name in defense_names}
     routed = route_settings(settings, methods | {name: attacks[name] for name in attack_names})
-    for name in defense_names:
-        defenses[name].create(profile, **routed[name])
-    chosen = [named_attack(name, profile, routed[name]) for name in attack_names]
-    return {name: routed[name] for name in defense_names}, chosen
+
+    def settings_of(name: str, given: Any) -> dict[str, Any]:
+        """An object has all of its settings already, so the profile changes none of them."""
+        return (given.settings() if isinstance(given, Method) else {}) | routed[name]
+
+    chosen: dict[str, dict[str, Any]] = {}
+    for name, given in zip(defense_names, given_defenses, strict=True):
+        own = settings_of(name, given)
+        defenses[name].create(profile, **own)
+        if chosen.setdefault(name, own) != own:
+            raise UserError(f"The defense {name} is given twice, with other settings. Make one call for each.")
+    pairs = zip(attack_names, given_attacks, strict=True)
+    return chosen, [named_attack(name, profile, settings_of(name, given)) for name, given in pairs]
 
 
 def recipe_for(name: str, dataset: Dataset, profile: str, settings: Mapping[str, Any]) -> recipes.Recipe:

@@ -1,7 +1,6 @@
 """Both ends of a job that runs in another process."""
 
 import io
-import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -90,15 +89,13 @@ def _versions() -> str:
 
 
 class _Lines(io.StringIO):
-    """Passes messages on, and a progress bar as one line a minute, since many workers share a terminal."""
+    """Passes each message and line of progress on to the driver."""
 
     def __init__(self, on_line: Callable[[str], object]) -> None:
         super().__init__()
-        self.on_line, self.last_bar = on_line, time.monotonic()
+        self.on_line = on_line
 
     def write(self, text: str) -> int:
-        line, is_bar = text.strip(), text.startswith(("\r", "\x1b"))
-        if line and (not is_bar or time.monotonic() - self.last_bar > 60):
-            self.last_bar = time.monotonic()
-            self.on_line(line)
+        if text.strip() and not text.startswith(("\r", "\x1b")):  # many workers cannot share one animated bar
+            self.on_line(text.strip())
         return len(text)

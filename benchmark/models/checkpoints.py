@@ -31,13 +31,15 @@ class Checkpoint(NamedTuple):
     findings: tuple[Finding, ...] = ()
 
 
-def read_checkpoint(weights: Path) -> Checkpoint:
-    """FILE, or FILE:KEY for one of several state dicts in it."""
+def read_checkpoints(weights: Path) -> list[Checkpoint]:
+    """FILE, or FILE:KEY for one of several state dicts in it. There are several only for an ensemble's members."""
     path, key = _file_and_key(weights)
     content, notes = _read(path)
     states = dict(_states_in(content))
     if key:  # a recorded accuracy may be that of the others
-        return Checkpoint(_chosen(key, states, path), None)
+        return [Checkpoint(_chosen(key, states, path), None)]
+    if _are_members(states):
+        return [Checkpoint(states[key], None) for key in sorted(states, key=lambda key: (len(key), key))]
     if not isinstance(content, Mapping):
         choice = f", or choose one as in --weights {path}:{next(iter(states))}" if states else ""
         raise UserError(f"{path} holds a {type(content).__name__}, not a state dict. Save model.state_dict(){choice}.")
@@ -47,7 +49,8 @@ def read_checkpoint(weights: Path) -> Checkpoint:
         f"{path} holds several sets of weights. Those {f'under {key}' if key else 'at its top level'} were taken, and "
         f"not {', '.join(others)}. Choose with --weights {path}:KEY."
     )
-    return Checkpoint(states[key], _recorded_accuracy(notes), (Finding("weights_chosen", message),) if others else ())
+    findings = (Finding("weights_chosen", message),) if others else ()
+    return [Checkpoint(states[key], _recorded_accuracy(notes), findings)]
 
 
 def under_prefix(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
@@ -142,6 +145,18 @@ def _states_in(content: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, 
         yield ".".join(keys), content
     for key, value in content.items():
         yield from _states_in(value, (*keys, str(key)))
+
+
+def _are_members(states: Mapping[str, Mapping[str, Any]]) -> bool:
+    """Whether they are a list of like networks, or are numbered like model0, model1 and model2."""
+    if states.keys() == {"0", "1"}:  # a bare pair may as well be raw and averaged weights
+        return False
+    stem = r"((state_?dict|model|net|network|member|classifier|ensemble)s?[._]?)*"
+    matches = [re.fullmatch(rf"(?P<stem>{stem})(?P<number>\d+)(?P<rest>\D*)", key, re.IGNORECASE) for key in states]
+    numbers = sorted(int(match["number"]) for match in matches if match)
+    are_alike = len({match and (match["stem"], match["rest"]) for match in matches}) == 1
+    are_alike &= len({frozenset(state) for state in states.values()}) == 1
+    return are_alike and len(numbers) > 1 and numbers[0] <= 1 and numbers[-1] - numbers[0] == len(numbers) - 1
 
 
 def _usual_key(content: Mapping[str, Any], states: Mapping[str, Any], path: Path) -> str:

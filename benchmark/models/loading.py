@@ -1,17 +1,22 @@
 """A user's own model, from what they type after --model."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import nn
 
 from rvbench.core.errors import Finding, UserError
+from rvbench.core.model import Ensemble
+from rvbench.core.progress import say
 from rvbench.core.seeds import seeded
 from rvbench.models.builders import Builder, argument_value
-from rvbench.models.checkpoints import read_checkpoint
+from rvbench.models.checkpoints import read_checkpoints
 from rvbench.models.hubs import hf_model, timm_model
-from rvbench.models.named import NamedModel
+from rvbench.models.named import NamedModel, as_module
 from rvbench.models.names import model_name
-from rvbench.models.normalization import normalized, user_normalization
+from rvbench.models.normalization import Normalize, normalized, user_normalization
 from rvbench.models.programs import load_program
 from rvbench.models.sources import Source, import_file, import_named, importing_from, users_code
 from rvbench.models.weights import load_strictly
@@ -20,20 +25,48 @@ HUBS = {"timm": timm_model, "hf": hf_model}
 
 
 def load_model(
-    spec: str,
+    spec: Any,
     *,
     weights: Path | None = None,
     arguments: Mapping[str, Any] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
 ) -> NamedModel:
-    if not isinstance(spec, str | Path):
-        raise UserError(f"model takes text such as FILE.py:NAME. For a {type(spec).__name__}, use rvbench.evaluate.")
-    spec, arguments, normalize = str(spec), arguments or {}, user_normalization(mean, std)
-    name, (hub, _, hub_name) = model_name(spec, weights, arguments, normalize is not None), spec.partition(":")
-    checkpoint = read_checkpoint(weights) if weights else None
-    findings: tuple[Finding, ...] = checkpoint.findings if checkpoint else ()
-    folder = None
+    """`spec` is text, or a live module or function. A file with the weights of several members gives an ensemble."""
+    arguments, normalize = arguments or {}, user_normalization(mean, std)
+    checkpoints = read_checkpoints(weights) if weights else []
+    load = _load_text if isinstance(spec, str | Path) else _load_live
+    members = [load(spec, weights, arguments, normalize) for _ in range(len(checkpoints) or 1)]
+    for member, checkpoint in zip(members, checkpoints, strict=False):
+        with users_code(f"Loading {weights}"):
+            load_strictly(member.model, checkpoint.state, weights or Path())
+    models = [each.model if each.normalize is None else normalized(each.model, each.normalize) for each in members]
+    text = str(spec) if isinstance(spec, str | Path) else getattr(spec, "__name__", type(spec).__name__)
+    name, first = model_name(text, weights, arguments, normalize is not None), members[0]
+    if len(models) > 1:
+        say(f"{weights} holds {len(models)} networks. They form an ensemble that votes by its mean probability.")
+        return NamedModel(f"{len(models)} x {name}", Ensemble(models), folder=first.folder)
+    accuracy, findings = (checkpoints[0].accuracy, checkpoints[0].findings) if checkpoints else (None, first.findings)
+    return NamedModel(name, models[0], accuracy, folder=first.folder, findings=findings)
+
+
+class _Built(NamedTuple):
+    model: nn.Module
+    normalize: Normalize | None
+    folder: Path | None = None
+    findings: tuple[Finding, ...] = ()
+
+
+def _load_live(model: Any, weights: Path | None, arguments: Mapping[str, Any], normalize: Normalize | None) -> _Built:
+    if arguments:
+        raise UserError("--model-arg is for a model that is given as text. This one is built already.")
+    if weights and not isinstance(model, nn.Module):
+        raise UserError("--weights cannot be loaded into a function. Give the module itself.")
+    return _Built(as_module(copy.deepcopy(model) if weights else model), normalize)  # the caller's keeps its weights
+
+
+def _load_text(given: Any, weights: Path | None, arguments: Mapping[str, Any], normalize: Normalize | None) -> _Built:
+    hub, _, hub_name = (spec := str(given)).partition(":")
     if hub in HUBS and hub_name:
         if normalize is not None:
             raise UserError(
@@ -41,35 +74,27 @@ def load_model(
             )
         values = {key: argument_value(value) for key, value in arguments.items()}
         with users_code(f"Loading {spec}"), seeded("build"):
-            model, normalize = HUBS[hub](hub_name, values, weights is None)
-    elif spec.lower().endswith(".pt2"):
+            return _Built(*HUBS[hub](hub_name, values, weights is None))
+    if spec.lower().endswith(".pt2"):
         if weights or arguments:
             raise UserError(f"{spec} holds a finished model with its weights. Leave out --weights and --model-arg.")
-        model = load_program(Path(spec).expanduser())
-    else:
-        source = _source_of(spec)
-        with importing_from(folder := source.folder):
-            builder = Builder(spec, source, arguments)
-            model = builder.build()
-            findings += () if weights else builder.untrained_findings(model)
-    if weights and checkpoint:
-        with users_code(f"Loading {weights}"):
-            load_strictly(model, checkpoint.state, weights)
-    return NamedModel(
-        name,
-        model if normalize is None else normalized(model, normalize),
-        checkpoint.accuracy if checkpoint else None,
-        folder=folder,
-        findings=findings,
-    )
+        return _Built(load_program(Path(spec).expanduser()), normalize)
+    source = _source_of_model(spec)
+    with importing_from(source.folder):
+        builder = Builder(spec, source, arguments)
+        model = builder.build()
+        return _Built(model, normalize, source.folder, () if weights else builder.untrained_findings(model))
 
 
-def _source_of(spec: str) -> Source:
+def source_of(place: str) -> Source:
+    """FILE.py, or the name of a module."""
+    return import_file(Path(place).expanduser()) if place.endswith(".py") else import_named(place)
+
+
+def _source_of_model(spec: str) -> Source:
     place, _, name = spec.rpartition(":")
-    if name and place.endswith(".py"):
-        return import_file(Path(place).expanduser())
-    if name and all(part.isidentifier() for part in place.split(".")):
-        return import_named(place)
+    if name and (place.endswith(".py") or all(part.isidentifier() for part in place.split("."))):
+        return source_of(place)
     if spec.rstrip(":").endswith(".py"):
         cure = f"Add the function or class that makes the model, like {spec.rstrip(':')}:build."
     elif spec.lower().endswith((".pt", ".pth", ".safetensors", ".ckpt", ".bin", ".th", ".tar")):

@@ -10,7 +10,10 @@ from rvbench.records.summaries import defense_label
 from rvbench.reports.runs import threat_label
 from rvbench.reports.tables import Table, percent
 
-_UNRANKED = " Rows without a rank have not faced cascade or autoattack directly and at its default settings, and may be far too high."
+_UNRANKED = (
+    " Rows without a rank have not faced cascade or autoattack directly and at its default settings, and may be far "
+    "too high."
+)
 
 
 def leaderboard_tables(rows: Sequence[LeaderboardRow]) -> list[Table]:

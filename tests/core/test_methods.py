@@ -89,9 +89,9 @@ def test_a_default_without_annotation_is_not_silently_ignored():
         type("Careless", (Parent,), {"steps": 5})
 
 
-def test_registry_refuses_duplicates_and_finds_entry_points(tmp_path, monkeypatch):
+def test_registry_protects_built_in_names_and_finds_entry_points(tmp_path, monkeypatch):
     registry = Registry("gadget")
-    registry.register("wrench")(int)
+    registry.register("wrench")(Registry)
     with pytest.raises(UserError, match="taken"):
         registry.register("wrench")(str)
     (tmp_path / "their_gadgets.py").write_text("spanner = 42")
