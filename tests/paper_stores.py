@@ -1,5 +1,7 @@
 """Stores of made-up results, for reports whose right answers are then known."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from rvbench.core.keys import digest
@@ -28,18 +30,22 @@ def stored_run(store, name, attack, eps, robust, clean=None, *, model=None, own=
     run |= accuracy_fields(outcomes(robust)) | fields
     run["outcomes"] = {"clean": outcomes(clean).to_json(), "robust": outcomes(robust).to_json()}
     run["provenance"] = {"model_key": model, "weights_sha256": model, "data_sha256": digest(run["dataset"], n)}
-    run["provenance"] |= {"defense_settings": None if own else {}, "includes_eps": None}
+    settings = {"pretrained_hash": "0"} if run["profile"] == "medium" else {}
+    run["provenance"] |= {"defense_settings": None if own else settings, "includes_eps": None}
     store.write("runs", digest(run), run)
     return run
 
 
-def fill(store, name, exhibit, robust, clean=lambda job: None, profile="small", settings=None):
-    """Each job gets the outcomes `robust(job)` on 100 images, unless that is None."""
+def fill(store, name, exhibit, robust, clean=lambda job: None, profile="small", settings=None, signs=1.0, n=100):
+    """Each job gets the outcomes `robust(job)`, unless that is None. Each model shows `signs`, unless that is None."""
     (paper,) = load_papers(name)
-    scale, exhibit = paper.scale(profile, 100, settings), paper.exhibits[exhibit]
+    scale, exhibit = paper.scale(profile, n, settings), paper.exhibits[exhibit]
     for job in exhibit.jobs(scale):
         if job.kind == "robust" and (right := robust(job)) is not None:
-            model = [job.defense, job.settings, job.dataset, profile, settings]
+            model, command = [job.defense, job.settings, job.dataset, profile, settings], paper.command(exhibit, scale)
             names = {"model": model, "dataset": job.dataset, "profile": profile, "defense_changes": dict(job.settings)}
             run = stored_run(store, job.defense, job.attack, job.eps, right, clean(job), **names)
-            write_entry(store, paper, scale, job, paper.command(exhibit, scale), {"record": fingerprint(run)})
+            write_entry(store, paper, scale, job, command, {"record": fingerprint(run)})
+            if signs is not None:
+                observed = dict.fromkeys(paper.signs, signs) | {"weights_sha256": digest(model)}
+                write_entry(store, paper, scale, replace(job, kind="activity"), command, {"observed": observed})

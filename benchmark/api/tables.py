@@ -71,7 +71,7 @@ def write_report(results: Results, folder: Path) -> None:
             file.write(render(sections, table_format).encode() + b"\n")
     for exhibit in paper.exhibits.values():
         path = folder / f"{paper.name}-{exhibit.name.lower().replace(' ', '-')}.png"
-        if not exhibit.is_table and not draw(results, exhibit, path):
+        if not exhibit.is_table and exhibit.jobs(results.scale) and not draw(results, exhibit, path):
             say(f"{paper.name} {exhibit.name} has not been run: {paper.command(exhibit, results.scale)}")
 
 

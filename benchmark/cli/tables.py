@@ -9,7 +9,7 @@ from rvbench.cli.output import given
 
 @click.command()
 @paper_options
-@click.option("--profile", metavar="quick|small|paper", help="[default: the largest that has results]")
+@click.option("--profile", metavar="quick|small|medium|paper", help="[default: the largest that has results]")
 @click.option("--output", metavar="DIR", help="Also write all formats and the figures there.")
 @click.option(
     "--results",
@@ -18,7 +18,7 @@ from rvbench.cli.output import given
     help="The result store. [default: $RVBENCH_RESULTS, rvbench-results, or the results that come with rvbench]",
 )
 def tables(**options: Any) -> None:
-    """Print a paper's tables and claims from stored results: published, its protocol, and the worst case."""
+    """Print a paper's tables and claims from stored results: the published figures beside the measured ones."""
     from rvbench.core.progress import show_progress
 
     show_progress()

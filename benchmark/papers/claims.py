@@ -6,24 +6,43 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from rvbench.papers.experiment import ATTACKED, Claim, TableCell, by_threat, worst_case_label
+from rvbench.papers.cells import ATTACKED, TableCell, by_threat, worst_case_label
+from rvbench.papers.evidence import inactivity, measure_name, near_chance, seed_spread
+from rvbench.papers.experiment import Claim
 from rvbench.papers.results import Results, Value
 from rvbench.records.statistics import paired_difference
 
-HOLDS, FAILS, UNDECIDED, NOT_RUN = "holds", "fails", "undecided", "not run"
+HOLDS, FAILS, UNDECIDED, NOT_TESTED, NOT_RUN = "holds", "fails", "undecided", "not tested", "not run"
 
 CAVEAT = (
     "A verdict is about this scale alone: a small-scale result neither confirms nor refutes a full-scale one. "
-    "With one training seed, the intervals cover the choice of test images but not the noise of training."
+    "A claim is not tested if its models are near chance, or if its method is not shown to have been active. "
+    "With one training seed, a difference must also exceed the spread between seeds."
 )
 
 
 @dataclass(frozen=True)
 class Verdict:
     word: str
-    difference: float | None = None  # of the comparison that is least in the claim's favour
+    difference: float | None = None  # of the comparison that is least in the claim's favour; above 0 favours it
     interval: tuple[float, float] | None = None
-    where: str = ""
+    where: str = ""  # the column of that comparison
+    rival: str = ""
+    measure: str = ""
+    reason: str = ""  # why it is not tested, or undecided although its interval is clear
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Each side has, for each training seed, the cells that give its figure."""
+
+    column: str
+    first: Sequence[Sequence[TableCell]]
+    second: Sequence[Sequence[TableCell]]
+
+    @property
+    def rival(self) -> str:
+        return self.second[0][0].row.removesuffix(", seed 0")
 
 
 def difference(pairs: Sequence[tuple[Value, Value]], comparisons: int = 1) -> tuple[float, tuple[float, float]]:
@@ -42,29 +61,68 @@ def difference(pairs: Sequence[tuple[Value, Value]], comparisons: int = 1) -> tu
 
 
 def verdict(results: Results, claim: Claim, *, worst: bool) -> Verdict:
-    """It holds if every comparison does. It fails if one goes the other way, allowing for how many there are."""
-    compared = {}
-    for where, pairs in _comparisons(results, claim, worst).items():
-        values = [(_value(results, first, worst), _value(results, second, worst)) for first, second in pairs]
-        found = [(first, second) for first, second in values if first and second]
-        if len(found) < len(values):
+    """It holds if every comparison does. It fails if one goes the other way, allowing for how many there are.
+
+    A rival that is near chance can only keep the claim from being tested: beating it shows nothing.
+    """
+    compared = []
+    for each in _comparisons(results, claim, worst):
+        values = [[_value(results, cells, worst) for cells in side] for side in (each.first, each.second)]
+        pairs = [(first, second) for first, second in zip(*values, strict=True) if first and second]
+        if len(pairs) < len(each.first):
             return Verdict(NOT_RUN)
-        compared[where] = found
-    defined = {
-        where: pairs
-        for where, pairs in compared.items()
-        if all(value.per_image is not None and value.images == pairs[0][0].images for pair in pairs for value in pair)
+        compared.append((each, pairs))
+    if not compared:
+        return Verdict(NOT_RUN)
+    rows = claimed_cells(results, claim)
+    weak = {
+        (cells[0].row, dataset): near_chance(results, [cell for cell in cells if cell.spec.dataset == dataset])
+        for cells in rows.values()
+        for dataset in dict.fromkeys(cell.spec.dataset for cell in cells)
     }
+
+    def weakness(each: Comparison) -> str:
+        return next(filter(None, (weak[cell.row, cell.spec.dataset] for cell, *_ in (*each.first, *each.second))), "")
+
+    tested = [(each, pairs) for each, pairs in compared if not weakness(each)]
+    too_weak = next(filter(None, (weakness(each) for each, _ in compared)), "")
+    inactive = inactivity(results, claim, [cell for label in claim.first for cell in rows[label] if cell.planned])
+    if inactive or not tested:
+        return Verdict(NOT_TESTED, reason="; ".join(filter(None, [too_weak, inactive])))
+    found = _decided(results, claim, tested)
+    return Verdict(NOT_TESTED, reason=too_weak) if too_weak and found.word != FAILS else found
+
+
+def _decided(results: Results, claim: Claim, tested: Sequence[tuple[Comparison, list[tuple[Value, Value]]]]) -> Verdict:
+    defined = [
+        (each, pairs)
+        for each, pairs in tested
+        if all(value.per_image is not None and value.images == pairs[0][0].images for pair in pairs for value in pair)
+    ]
     if not defined:
         return Verdict(UNDECIDED)
-    highs = {where: difference(pairs, len(defined))[1][1] for where, pairs in defined.items()}
-    if min(highs.values()) < -claim.margin:
-        where = min(highs, key=highs.__getitem__)
-        return Verdict(FAILS, *difference(defined[where]), where)
-    where = min(defined, key=lambda each: difference(defined[each])[1][0])
-    mean, interval = difference(defined[where])
-    holds = interval[0] > -claim.margin and len(defined) == len(compared)
-    return Verdict(HOLDS if holds else UNDECIDED, mean, interval, where)
+    kinds = {each.first[0][0].spec.kind for each, _ in defined}
+    spreads = {kind: seed_spread(results, kind) if len(claim.first) == 1 else 0.0 for kind in kinds}
+    found = []
+    for each, pairs in defined:
+        spec, (mean, interval) = each.first[0][0].spec, difference(pairs)
+        against, in_favour = difference(pairs, len(defined))[1][1] < -claim.margin, interval[0] > -claim.margin
+        word, reason = FAILS if against else HOLDS if in_favour else UNDECIDED, ""
+        if word != UNDECIDED and abs(mean + claim.margin) <= spreads[spec.kind]:
+            word, reason = UNDECIDED, f"one seed cannot decide within a spread of {100 * spreads[spec.kind]:.1f} points"
+        elif word == HOLDS and len(defined) < len(tested):
+            word, reason = UNDECIDED, "another comparison is undefined"
+        found.append(Verdict(word, mean, interval, each.column, each.rival, measure_name(spec), reason))
+    return min(found, key=lambda each: ((FAILS, UNDECIDED, HOLDS).index(each.word), each.interval))
+
+
+def claims_at(results: Results) -> list[Claim]:
+    """Those that the profile sets out to test."""
+    return [
+        claim
+        for claim in results.paper.claims
+        if results.scale.profile in (claim.profiles or results.paper.images) and _comparisons(results, claim, False)
+    ]
 
 
 def claimed_cells(results: Results, claim: Claim) -> dict[str, list[TableCell]]:
@@ -78,19 +136,18 @@ def claimed_cells(results: Results, claim: Claim) -> dict[str, list[TableCell]]:
     }
 
 
-def _comparisons(
-    results: Results, claim: Claim, worst: bool
-) -> dict[str, list[tuple[list[TableCell], list[TableCell]]]]:
-    """Under a name for each comparison, the cells of its two sides for each training seed."""
-    rows = [_grouped(cells, worst) for cells in claimed_cells(results, claim).values()]
-    firsts, seconds = rows[: len(claim.first)], rows[len(claim.first) :]
-    comparisons = {}
-    for index, group in enumerate(firsts[0]):
-        column = worst_case_label(group) if worst and group[0].spec.kind in ATTACKED else group[0].column
-        if len(firsts) > 1:
-            comparisons[column] = [(one[index], other[index]) for one, other in zip(firsts, seconds, strict=True)]
-        else:
-            comparisons |= {f"{other[index][0].row}, {column}": [(group, other[index])] for other in seconds}
+def _comparisons(results: Results, claim: Claim, worst: bool) -> list[Comparison]:
+    """Those whose two sides the profile runs."""
+    rows, seeds = [_grouped(cells, worst) for cells in claimed_cells(results, claim).values()], len(claim.first)
+    comparisons = []
+    for index, group in enumerate(rows[0]):
+        is_worst = worst and group[0].spec.kind in ATTACKED
+        first, *rivals = ([row[index] for row in rows[start : start + seeds]] for start in range(0, len(rows), seeds))
+        comparisons += [
+            Comparison(worst_case_label(group) if is_worst else group[0].column, first, second)
+            for second in rivals
+            if all(any(cell.planned for cell in cells) for cells in (*first, *second))
+        ]
     return comparisons
 
 
@@ -99,5 +156,5 @@ def _grouped(cells: Sequence[TableCell], worst: bool) -> list[list[TableCell]]:
 
 
 def _value(results: Results, cells: Sequence[TableCell], worst: bool) -> Value | None:
-    specs = [cell.spec for cell in cells]
-    return results.worst_case(specs) if worst and specs[0].kind in ATTACKED else results.under_protocol(*specs)
+    spec = cells[0].spec
+    return results.worst_case(cells) if worst and spec.kind in ATTACKED else results.under_protocol(spec)

@@ -1,87 +1,46 @@
 """A paper's experiment as its TOML file describes it. Free of torch."""
 
+import math
 import shlex
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rvbench.core.errors import UserError, unknown_name
-from rvbench.core.radius import format_eps, parse_eps
+from rvbench.core.radius import parse_eps
 from rvbench.defaults import DEFAULT_DATASET
+from rvbench.papers.cells import ALL_CLEAN, ATTACKED, CellSpec, Scale, TableCell
 
 FOLDER = Path(__file__).parent
 PUBLISHED = Path(__file__).with_name("published.toml")
 
-STRONGEST = "cascade"  # joins the paper's attacks in every worst case
-ATTACKED = ("robust", "transfer", "detection")  # the kinds of cell that have a worst case
+Rule = Mapping[str, Any]  # it matches a cell that has, for each key, one of the listed values
 
 
 @dataclass(frozen=True, kw_only=True)
-class CellSpec:
-    """What one cell shows."""
+class Departure:
+    """A difference from the paper, which is stated beside every figure that it bears on."""
 
-    kind: str  # clean, member, one of ATTACKED, or the name of an observation
-    dataset: str
-    defense: str
-    eps: float  # in Linf
-    attack: str = ""
-    detector: str = ""
-    settings: tuple[tuple[str, Any], ...] = ()  # of the detector if there is one, otherwise of the defense
-    figure: str = ""  # which of a record's numbers
-    member: int = 0
-    parts: tuple[str, ...] = ()  # submodules
-
-    @property
-    def job(self) -> "CellSpec":
-        """The work whose record holds this cell."""
-        whole = replace(self, figure="", member=0, parts=())
-        if self.kind == "clean":
-            return replace(whole, kind="robust", attack=STRONGEST)
-        return replace(whole, kind="transfer", attack="fgsm") if self.kind == "member" else whole
-
-    @property
-    def strongest(self) -> "CellSpec":
-        return replace(self, attack=STRONGEST)
+    text: str
+    methods: Sequence[str]  # defenses or detectors
+    profiles: Sequence[str]
+    setting: str = ""  # a result that was measured with this setting off does not depart
+    otherwise: str = ""  # stated beside such a result
 
 
-@dataclass(frozen=True)
-class Scale:
-    """The size at which a paper is run. Results of different scales never share a table."""
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """How one profile narrows a paper's experiment."""
 
-    profile: str
-    n: int
-    settings: Mapping[str, str] = field(default_factory=dict)  # from --set; they make the whole run a variant
-
-    @property
-    def stands_in(self) -> bool:
-        """Whether the built-in images replace the papers' datasets."""
-        return self.profile == "quick"
-
-    def __str__(self) -> str:
-        variant = ", ".join(f"{name}={value}" for name, value in sorted(self.settings.items()))
-        return f"profile {self.profile}, n = {self.n}" + (f", VARIANT with {variant}" if variant else "")
+    images: Mapping[str, int] = field(default_factory=dict)  # by kind of cell or by attack, where it is not the scale's
+    leaves_out: Sequence[Rule] = ()
 
 
-@dataclass(frozen=True)
-class TableCell:
-    row: str
-    column: str
-    spec: CellSpec
-
-
-def by_threat(cells: Sequence[TableCell]) -> list[list[TableCell]]:
-    """Groups of cells that differ only in their attack, and so share one worst case."""
-    groups: dict[tuple[str, CellSpec], list[TableCell]] = {}
-    for cell in cells:
-        groups.setdefault((cell.row, cell.spec.strongest), []).append(cell)
-    return list(groups.values())
-
-
-def worst_case_label(group: Sequence[TableCell]) -> str:
-    spec = group[0].spec
-    return f"{'transfer, ' if spec.kind == 'transfer' else ''}{spec.dataset} at {format_eps(spec.eps)}"
+def _matches(rule: Rule, names: Mapping[str, Any]) -> bool:
+    return all(names.get(key, "") in values for key, values in rule.items())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,10 +51,15 @@ class Exhibit:
     title: str
     turn: int  # lower turns run first, across papers
     shared: Mapping[str, Any]
+    plans: Mapping[str, Plan]  # by profile
     rows: Sequence[Mapping[str, Any]] = ({"label": ""},)
     columns: Sequence[Mapping[str, Any]] = ({"label": ""},)
     note: str = ""
     drawing: str = ""  # for a figure
+    row_title: str = "Method"
+    own_protocol: bool = False  # the paper does not say how its figures were measured, or has no such table
+    worst_case: bool = True
+    _cells: dict[str, list[TableCell]] = field(default_factory=dict, init=False, repr=False)  # by profile
 
     @property
     def is_table(self) -> bool:
@@ -104,23 +68,33 @@ class Exhibit:
     def cell(self, row: Mapping[str, Any], column: Mapping[str, Any], scale: Scale | None) -> TableCell:
         """At `scale`, or with none as the paper has it."""
         layers, stands_in = (self.shared, row, column), scale is not None and scale.stands_in
+        plan = self.plans.get(scale.profile if scale else "", Plan())
         values = {name: value for layer in layers for name, value in layer.items()}
+        names = values | {"exhibit": self.name, "row": row["label"], "column": column["label"]}
         settings = {name: value for layer in layers for name, value in layer.get("settings", {}).items()}
         if scale is None or scale.profile == "paper":
             settings |= values.get("paper_settings", {})
         values = {name: values[name] for name in values.keys() - {"label", "stand_in", "paper_settings"}}
         values |= {"settings": tuple(sorted(settings.items())), "parts": tuple(values.get("parts", ()))}
+        values |= {"attack_settings": tuple(sorted(values.get("attack_settings", {}).items()))}
         values |= {"eps": parse_eps(values["eps"], "linf"), **({"dataset": DEFAULT_DATASET} if stands_in else {})}
+        values |= {"kind": ALL_CLEAN} if values["kind"] == "clean" and ALL_CLEAN in plan.images else {}
         label = row.get("stand_in", row["label"]) if stands_in else row["label"]
-        return TableCell(label, column["label"].format(dataset=values["dataset"]), CellSpec(**values))
+        planned = not any(_matches(rule, names) for rule in plan.leaves_out)
+        return TableCell(label, column["label"].format(dataset=values["dataset"]), CellSpec(**values), planned)
 
     def cells(self, scale: Scale | None) -> list[TableCell]:
         """Row by row. Columns that differ only in their dataset coincide where one dataset stands in for all."""
-        return list(dict.fromkeys(self.cell(row, column, scale) for row in self.rows for column in self.columns))
+        profile = scale.profile if scale else ""
+        if profile not in self._cells:
+            cells = (self.cell(row, column, scale) for row in self.rows for column in self.columns)
+            self._cells[profile] = list(dict.fromkeys(cells))
+        return self._cells[profile]
 
     def jobs(self, scale: Scale) -> list[CellSpec]:
-        specs = [cell.spec for cell in self.cells(scale)]
-        specs += [spec.strongest for spec in specs if spec.kind in ATTACKED]
+        """None at all, if the profile leaves the exhibit out."""
+        specs = [cell.spec for cell in self.cells(scale) if cell.planned]
+        specs += [spec.strongest for spec in specs if self.worst_case and spec.kind in ATTACKED]
         return list(dict.fromkeys(spec.job for spec in specs))
 
 
@@ -130,10 +104,20 @@ class Claim:
 
     text: str
     exhibit: str
-    first: Sequence[str]  # several rows are training seeds of one method, and pair off with those of `second`
+    first: Sequence[str]  # several rows are training seeds of one method; `second` then has as many for each rival
     second: Sequence[str] = ()  # by default all other rows
     columns: Sequence[str] = ()  # by default all
     margin: float = 0.0
+    signs: Sequence[str] = ()  # of the paper's signs of activity, those that the models of `first` must show
+    profiles: Sequence[str] = ()  # by default all that run its cells
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sign:
+    """A figure of a trained model that shows that its method was active, if it is at least `at_least`."""
+
+    text: str
+    at_least: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +130,9 @@ class Paper:
     attack_settings: Mapping[str, Mapping[str, Any]]
     exhibits: Mapping[str, Exhibit]
     claims: Sequence[Claim]
+    signs: Mapping[str, Sign]
+    plans: Mapping[str, Plan]
+    departures: Sequence[Departure]
 
     def scale(self, profile: str, n: int | None = None, settings: Mapping[str, Any] | None = None) -> Scale:
         if profile not in self.images:
@@ -154,6 +141,14 @@ class Paper:
             raise UserError(f"--n must be at least 1, not {n}.")
         typed = {name: str(value) for name, value in (settings or {}).items()}
         return Scale(profile, n or self.images[profile], typed)
+
+    def image_count(self, scale: Scale, spec: CellSpec) -> int:
+        """With another --n, a profile's counts change in proportion, up to the largest of them."""
+        counts = self.plans.get(scale.profile, Plan()).images
+        count = counts.get(spec.kind, counts.get(spec.attack))
+        if count is None:
+            return scale.n
+        return min(math.ceil(count * scale.n / self.images[scale.profile]), max(scale.n, *counts.values()))
 
     def command(self, exhibit: Exhibit, scale: Scale) -> str:
         """The command that fills the exhibit."""
@@ -165,13 +160,20 @@ class Paper:
         return shlex.join(words)
 
     def published(self, exhibit: Exhibit) -> dict[TableCell, float]:
-        rows = tomllib.loads(PUBLISHED.read_text(encoding="utf-8")).get(self.name, {}).get(exhibit.name, {})
-        cells = exhibit.cells(None)
+        rows, cells = self._printed.get(exhibit.name, {}), exhibit.cells(None)
         return {
             cell: value
             for row, values in rows.items()
             for cell, value in zip([cell for cell in cells if cell.row == row][-len(values) :], values, strict=True)
         }
+
+    @cached_property
+    def _printed(self) -> dict[str, Any]:
+        return tomllib.loads(PUBLISHED.read_text(encoding="utf-8")).get(self.name, {})
+
+    @cached_property
+    def published_by_spec(self) -> dict[CellSpec, float]:
+        return {cell.spec: value for each in self.exhibits.values() for cell, value in self.published(each).items()}
 
 
 def load_papers(name: str) -> list[Paper]:
@@ -185,16 +187,26 @@ def load_papers(name: str) -> list[Paper]:
 def _load(file: Path) -> Paper:
     described = tomllib.loads(file.read_text(encoding="utf-8"))
     defaults, own = described.pop("defaults"), {each.name for each in fields(Exhibit)}
+    plans = {profile: Plan(**plan) for profile, plan in described.pop("profiles", {}).items()}
+    signs = {name: Sign(**sign) for name, sign in described.pop("signs", {}).items()}
     exhibits: dict[str, Exhibit] = {}
     for table in described.pop("exhibits"):
         # The name of an earlier exhibit stands for its rows or columns.
         table |= {
             axis: getattr(exhibits[table[axis]], axis) for axis in ("rows", "columns") if type(table.get(axis)) is str
         }
+        if seeds := table.pop("seeds", 0):
+            table["rows"] = [_with_seed(row, seed) for row in table["rows"] for seed in range(seeds)]
         shared = defaults | {name: value for name, value in table.items() if name not in own}
-        exhibits[table["name"]] = Exhibit(shared=shared, **{name: table[name] for name in own & table.keys()})
+        given = {name: table[name] for name in own & table.keys()}
+        exhibits[table["name"]] = Exhibit(shared=shared, plans=plans, **given)
     claims = [Claim(**claim) for claim in described.pop("claims")]
-    return Paper(name=file.stem, exhibits=exhibits, claims=claims, **described)
+    described["departures"] = [Departure(**departure) for departure in described.get("departures", ())]
+    return Paper(name=file.stem, exhibits=exhibits, claims=claims, signs=signs, plans=plans, **described)
+
+
+def _with_seed(row: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    return {**row, "label": f"{row['label']}, seed {seed}", "settings": {**row.get("settings", {}), "train_seed": seed}}
 
 
 def chosen_exhibits(

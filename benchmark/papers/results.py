@@ -14,7 +14,8 @@ from typing import Any, cast
 import numpy as np
 
 from rvbench.core.keys import digest
-from rvbench.papers.experiment import CellSpec, Paper, Scale
+from rvbench.papers.cells import ALL_CLEAN, CellSpec, Scale, TableCell, spaced_rows
+from rvbench.papers.experiment import Paper
 from rvbench.records.detection import DetectorScores
 from rvbench.records.outcomes import Outcomes, worst_case
 from rvbench.records.schema import Json, StoredRun
@@ -31,7 +32,7 @@ def fingerprint(record: Mapping[str, Any]) -> str:
 
 
 def entry_key(paper: Paper, scale: Scale, job: CellSpec) -> str:
-    return digest(paper.name, paper.random_images, paper.attack_settings, asdict(scale), asdict(job))
+    return digest(paper.name, paper.random_images, paper.attack_settings, asdict(scale), job.keyed_fields())
 
 
 def write_entry(store: Store, paper: Paper, scale: Scale, job: CellSpec, command: str, contents: Json) -> None:
@@ -39,8 +40,8 @@ def write_entry(store: Store, paper: Paper, scale: Scale, job: CellSpec, command
     key = entry_key(paper, scale, job)
     known = store.read(ENTRIES, key)
     if not known or not contents.items() <= known.items():
-        names = {"key": key, "paper": paper.name, "scale": asdict(scale), "job": asdict(job), "command": command}
-        store.write(ENTRIES, key, names | contents)
+        names = {"key": key, "paper": paper.name, "scale": asdict(scale), "job": job.keyed_fields()}
+        store.write(ENTRIES, key, names | {"command": command} | contents)
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Value:
     images: str = ""  # their digest
     warnings: Sequence[str] = ()
     leverage: float = 1.0  # how far one image's score can move
+    n: int = 0  # test images
 
 
 @dataclass
@@ -78,6 +80,10 @@ class Archive:
                 grouped[_contest(record)].append(cast(StoredRun, record))
         return grouped
 
+    @cached_property
+    def activity(self) -> list[Json]:
+        return [entry["observed"] for entry in self.entries.values() if entry["job"]["kind"] == "activity"]
+
     def scales(self, paper: Paper) -> list[Scale]:
         """Those that have results: the largest profile first, and within it the most complete."""
         scales = [Scale(**entry["scale"]) for entry in self.entries.values() if entry["paper"] == paper.name]
@@ -99,27 +105,31 @@ class Results:
     archive: Archive = field(repr=False)
     paper: Paper
     scale: Scale
+    _entries: dict[CellSpec, Json | None] = field(default_factory=dict, init=False, repr=False)
 
     def record(self, spec: CellSpec) -> Json | None:
-        entry = self.archive.entries.get(entry_key(self.paper, self.scale, spec.job))
+        if spec not in self._entries:
+            self._entries[spec] = self.archive.entries.get(entry_key(self.paper, self.scale, spec.job))
+        entry = self._entries[spec]
         return entry and (entry.get("observed") or self.archive.records.get(entry["record"]))
 
     def under_protocol(self, spec: CellSpec) -> Value | None:
         record = self.record(spec)
         if record is None:
             return None
-        if spec.kind == "member":
-            accuracy = record["member_clean_accuracy"][spec.member]
-            return Value(accuracy, accuracy_interval(accuracy, record["n"]))
+        if spec.kind in ("member", "noise"):
+            share = record.get("flagged", dict(enumerate(record.get("member_clean_accuracy", ()))).get(spec.member))
+            return Value(share, None if share is None else accuracy_interval(share, record["n"]), n=record["n"])
         if spec.kind == "detection":
             return _detection(record, spec.figure)
         if spec.kind == "transfer":
             return _transfer([record])
-        return _accuracy(Outcomes.from_json(record["outcomes"][spec.kind]).per_sample, [record])
+        scores = Outcomes.from_json(record["outcomes"]["clean" if spec.kind == ALL_CLEAN else spec.kind]).per_sample
+        return _accuracy(np.floor(scores) if spec.figure == "every_draw" else scores, [record])
 
-    def worst_case(self, specs: Sequence[CellSpec]) -> Value | None:
-        """Over cells that differ only in their attack, and `cascade`. It waits until all of them have run."""
-        first = specs[0]
+    def worst_case(self, cells: Sequence[TableCell]) -> Value | None:
+        """Over cells that differ only in their attack, and `cascade`. It waits for all that the profile runs."""
+        first, specs = cells[0].spec, [cell.spec for cell in cells if cell.planned]
         records = [record for record in map(self.record, [first.strongest, *specs]) if record]
         # Weights differ where a model was trained again and only some of its attacks have been repeated.
         if len(records) <= len(specs) or len({digest(r["provenance"]["weights_sha256"]) for r in records}) > 1:
@@ -130,7 +140,39 @@ class Results:
             values = [_detection(record, first.figure) for record in records]
             return min(values, key=lambda value: np.inf if value.share is None else value.share)
         worst = worst_case_run(self.archive.runs[_contest(records[0])])
-        return _accuracy(Outcomes.from_json(worst["outcomes"]["robust"]).per_sample, [worst])
+        outcomes = Outcomes.from_json(worst["outcomes"]["robust"])
+        for run in self._on_fewer_images(records[0]):
+            rows = np.array(spaced_rows(run["n"], len(outcomes)))
+            found = worst_case([outcomes[rows], Outcomes.from_json(run["outcomes"]["robust"])])
+            outcomes = outcomes.replaced(rows, found)
+        return _accuracy(outcomes.per_sample, [worst])
+
+    def departures(self, cells: Sequence[TableCell]) -> list[str]:
+        """Stored results may be older than the profile's settings, so their own decide where there are any."""
+        texts = []
+        for each in self.paper.departures:
+            specs = [cell.spec for cell in cells if (cell.spec.detector or cell.spec.defense) in each.methods]
+            if self.scale.profile not in each.profiles or not specs or specs[0].kind == "size":
+                continue
+            used = [
+                record.get("provenance", {}).get("defense_settings") for record in filter(None, map(self.record, specs))
+            ]
+            departs = [not each.setting or bool((settings or {}).get(each.setting)) for settings in used] or [True]
+            texts += [each.text] * any(departs) + [each.otherwise] * (not all(departs))
+        return list(filter(None, texts))
+
+    def _on_fewer_images(self, run: Json) -> list[Json]:
+        """This scale's costly attacks on the same model and threat, whose images are among those of `run`."""
+
+        def subject(record: Json) -> tuple:
+            return record["provenance"]["model_key"], record["dataset"], record["norm"], record["eps"]
+
+        return [other for other in self._runs if subject(other) == subject(run) and other["n"] < run["n"]]
+
+    @cached_property
+    def _runs(self) -> list[Json]:
+        jobs = (job for exhibit in self.paper.exhibits.values() for job in exhibit.jobs(self.scale))
+        return [record for job in dict.fromkeys(jobs) if job.kind == "robust" and (record := self.record(job))]
 
 
 def _codes(records: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -139,7 +181,7 @@ def _codes(records: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def _accuracy(per_image: np.ndarray, records: Sequence[Mapping[str, Any]]) -> Value:
     share, images = float(per_image.mean()), records[0]["provenance"]["data_sha256"]
-    return Value(share, accuracy_interval(share, len(per_image)), per_image, images, _codes(records))
+    return Value(share, accuracy_interval(share, len(per_image)), per_image, images, _codes(records), n=len(per_image))
 
 
 def _transfer(records: Sequence[Json]) -> Value:
@@ -154,7 +196,7 @@ def _transfer(records: Sequence[Json]) -> Value:
 def _detection(record: Json, figure: str) -> Value:
     share, interval, warnings = record[figure], record[f"{figure}_ci95"], _codes([record])
     if share is None or figure != "balanced_accuracy":
-        return Value(share, interval, warnings=warnings)
+        return Value(share, interval, warnings=warnings, n=record["n"])
     clean, attacked = (
         DetectorScores(*(np.array(record["outcomes"][name][part]) for part in ("wrong", "alarm")))
         for name in ("clean", "attacked")
@@ -163,4 +205,6 @@ def _detection(record: Json, figure: str) -> Value:
     successful, rate = ~clean.fooled & attacked.fooled, record["detection_rate"]
     detected = rate + successful / successful.mean() * ((attacked.alarm > 0).mean(1) - rate)
     per_image, leverage = (detected + (clean.alarm <= 0).mean(1)) / 2, (1 / successful.mean() + 1) / 2
-    return Value(share, interval, per_image, record["provenance"]["data_sha256"], warnings, float(leverage))
+    return Value(
+        share, interval, per_image, record["provenance"]["data_sha256"], warnings, float(leverage), record["n"]
+    )

@@ -1,168 +1,71 @@
-"""A paper's tables and claims as text. Published, measured and worst-case figures each have a panel of their own."""
+"""A paper's report as text: its tables, and the verdicts on its claims."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Mapping, Sequence
 
-from rvbench.core.radius import format_eps
-from rvbench.papers.claims import CAVEAT, NOT_RUN, Verdict, claimed_cells, verdict
-from rvbench.papers.experiment import ATTACKED, Exhibit, TableCell, by_threat, worst_case_label
-from rvbench.papers.results import Results, Value
-from rvbench.reports.tables import Table, latex_text, markdown_text, percent
+from rvbench.papers.claims import CAVEAT, NOT_RUN, Verdict, claimed_cells, claims_at, verdict
+from rvbench.papers.experiment import Claim, Exhibit
+from rvbench.papers.results import Results
+from rvbench.reports.paper_tables import PROTOCOL, WORST, Section, table_section
+from rvbench.reports.tables import Table, latex_text, markdown_text
 
 FORMATS = {"markdown": "md", "latex": "tex", "csv": "csv"}
 
-PUBLISHED, PROTOCOL, WORST = "published", "paper's protocol", "worst case"
+LINE = 115  # characters of small type that fit across a page
 
 _CSV = ["paper", "table", "row", "column", "source", "dataset", "scale", "value", "low", "high", "warnings", "command"]
-
-_WORST_CASES = {
-    "robust": "each image's worst point among all attacks stored for it, cascade included",
-    "transfer": "each image's worst point among the paper's attacks and cascade",
-    "detection": "the lowest among the paper's attacks and an attacker who knows the detector, using cascade too",
-}
+_CSV += ["note"]
 
 
-@dataclass
-class Section:
-    title: str
-    parts: list[str | Table] = field(default_factory=list)  # paragraphs and panels
-    commands: list[str] = field(default_factory=list)  # that fill what has not been run
-    lines: list[list[str]] = field(default_factory=list)  # one for each cell, for spreadsheets
-
-
-@dataclass(frozen=True)
-class Shown:
-    """A cell's text, and its value, low and high for a spreadsheet."""
-
-    cell: TableCell
-    text: str
-    numbers: Sequence[str] = ("", "", "")
-    warnings: Sequence[str] = ()
-
-
-def scale_label(results: Results, cells: Iterable[TableCell]) -> str:
-    datasets = ", ".join(dict.fromkeys(cell.spec.dataset for cell in cells))
-    stand_in = " (standing in for the paper's data)" if results.scale.stands_in else ""
-    return f"{datasets}{stand_in}, {results.scale}"
-
-
-def table_section(results: Results, exhibit: Exhibit) -> Section:
-    paper, cells = results.paper, exhibit.cells(results.scale)
-    section = Section(f"{paper.name} {exhibit.name}: {exhibit.title}", [exhibit.note] if exhibit.note else [])
-    command = paper.command(exhibit, results.scale)
-
-    def add(source: str, caption: str, shown: Sequence[Shown]) -> None:
-        section.parts += [_panel(caption, shown), *_warnings(shown)]
-        for each in filter(lambda each: each.text, shown):
-            names = [paper.name, exhibit.name, each.cell.row, each.cell.column, source, each.cell.spec.dataset]
-            scale, missing = "" if source == PUBLISHED else str(results.scale), command * (each.text == NOT_RUN)
-            section.lines.append([*names, scale, *each.numbers, " ".join(each.warnings), missing])
-            section.commands = section.commands or [command] * bool(missing)
-
-    if published := paper.published(exhibit):
-        texts = {cell: str(published.get(cell, "")) for cell in exhibit.cells(None)}
-        shown = [Shown(cell, text, (text, "", "")) for cell, text in texts.items()]
-        datasets = ", ".join(dict.fromkeys(cell.spec.dataset for cell in texts))
-        add(PUBLISHED, f"Published ({datasets}); not measured here.", shown)
-    if cells[0].spec.kind == "size":
-        add("counted", f"Ours, counted ({scale_label(results, cells)}).", [_size(results, cell) for cell in cells])
-        return section
-    where = f"{scale_label(results, cells)}; Linf {_radii(cells)}"
-    shown = [_measured(cell, results.under_protocol(cell.spec)) for cell in cells]
-    add(PROTOCOL, f"Measured under the paper's protocol ({where}). In %, with 95% intervals.", shown)
-    if groups := [group for group in by_threat(cells) if group[0].spec.kind in ATTACKED]:
-        caption = f"Measured worst case ({where}): {_WORST_CASES[groups[0][0].spec.kind]}."
-        add(WORST, caption, _worst_cases(results, groups))
-    return section
-
-
-def _radii(cells: Sequence[TableCell]) -> str:
-    """With their datasets, where rows differ in both."""
-    radii: dict[str, dict[str, None]] = defaultdict(dict)
-    for cell in cells:
-        radii[cell.spec.dataset][format_eps(cell.spec.eps)] = None
-    listed = {dataset: ", ".join(each) for dataset, each in radii.items()}
-    alike = len(set(listed.values())) == 1
-    return next(iter(listed.values())) if alike else ", ".join(f"{eps} on {name}" for name, eps in listed.items())
-
-
-def _measured(cell: TableCell, value: Value | None) -> Shown:
-    if value is None or value.share is None or value.interval is None:
-        text = "no successful examples" if value else NOT_RUN
-        return Shown(cell, text, (text, "", ""))
-    numbers = [f"{100 * number:.2f}" for number in (value.share, *value.interval)]
-    return Shown(cell, percent(value.share, list(value.interval)), numbers, value.warnings)
-
-
-def _worst_cases(results: Results, groups: Sequence[list[TableCell]]) -> list[Shown]:
-    one_each = len(groups) == len({group[0].row for group in groups})
-    shown = []
-    for group in groups:
-        cell = TableCell(group[0].row, "Worst case" if one_each else worst_case_label(group), group[0].spec)
-        shown.append(_measured(cell, results.worst_case([each.spec for each in group])))
-    return shown
-
-
-def _size(results: Results, cell: TableCell) -> Shown:
-    sizes, parts, figure = results.record(cell.spec), cell.spec.parts, cell.spec.figure
-    if sizes is None:
-        text = NOT_RUN
-    elif figure == "parameters":
-        text = f"{sum(sizes[part][figure] for part in parts) / 1e6:.3f}"
-    else:
-        text = str(sizes[parts[0]].get(figure, "")) if len(parts) == 1 else ""
-    return Shown(cell, text, (text, "", ""))
-
-
-def _panel(caption: str, shown: Sequence[Shown]) -> Table:
-    rows: dict[str, list[str]] = {}
-    for each in shown:
-        rows.setdefault(each.cell.row, [each.cell.row]).append(each.text)
-    return Table(caption, ["Method", *dict.fromkeys(each.cell.column for each in shown)], list(rows.values()))
-
-
-def _warnings(shown: Sequence[Shown]) -> list[str]:
-    rows: dict[str, dict[str, None]] = defaultdict(dict)
-    for each in shown:
-        for code in each.warnings:
-            rows[code][each.cell.row] = None
-    return [f"Warning {code}: {'; '.join(names)}." for code, names in rows.items()]
-
-
-def verdict_text(found: Verdict) -> str:
+def verdict_text(found: Verdict, claim: Claim) -> str:
+    """The word, then the measure with the direction of its difference, and the direction that the claim needs."""
     if found.difference is None or found.interval is None:
-        return found.word
-    return f"{found.word}: {percent(found.difference, list(found.interval))} ({found.where})"
+        return found.word + f": {found.reason}" * bool(found.reason)
+    low, high = (f"{100 * bound:+.1f}" for bound in found.interval)
+    size = f"{100 * abs(found.difference):.1f} points {'below' if found.difference < 0 else 'above'} {found.rival}"
+    needed = f"less than {100 * claim.margin:g} points below" if claim.margin else "above"
+    text = f"{found.word}: {size} in {found.measure} ({found.where}; {low} to {high}), and the claim needs {needed}"
+    return text + f"; {found.reason}" * bool(found.reason)
 
 
 def claims_section(results: Results) -> Section:
-    paper, rows = results.paper, []
+    paper, scale, rows, everything = results.paper, results.scale, [], []
     section = Section(f"{paper.name}: the paper's claims")
-    for claim in paper.claims:
-        cells = [cell for row in claimed_cells(results, claim).values() for cell in row]
+    for claim in claims_at(results):
+        claimed = [cell for row in claimed_cells(results, claim).values() for cell in row]
+        cells = [cell for cell in claimed if cell.planned]
         datasets, seeds = ", ".join(dict.fromkeys(cell.spec.dataset for cell in cells)), len(claim.first)
         verdicts = {PROTOCOL: verdict(results, claim, worst=False), WORST: verdict(results, claim, worst=True)}
-        evidence = f"{claim.exhibit}, {datasets}, {seeds} training seed{'s' * (seeds > 1)}"
-        rows.append([claim.text, evidence, *map(verdict_text, verdicts.values())])
+        part = "Part of " * (len(cells) < len(claimed))
+        evidence = f"{part}{claim.exhibit}, {datasets}, {seeds} training seed{'s' * (seeds > 1)}"
+        protocol, worst = (verdict_text(found, claim) for found in verdicts.values())
+        worst = f"{verdicts[WORST].word}: on the same grounds" if worst == protocol and ":" in worst else worst
+        rows.append([claim.text, evidence, protocol, worst])
+        everything += cells
         for source, found in verdicts.items():
-            missing = paper.command(paper.exhibits[claim.exhibit], results.scale) * (found.word == NOT_RUN)
-            names = [paper.name, "Claims", claim.text, evidence, source, datasets, str(results.scale)]
-            section.lines.append([*names, found.word, "", "", "", missing])
+            missing = paper.command(paper.exhibits[claim.exhibit], scale) * (found.word == NOT_RUN)
+            names = [paper.name, "Claims", claim.text, evidence, source, datasets, str(scale)]
+            note = " ".join([f"{verdict_text(found, claim)}.", *results.departures(cells)])
+            section.lines.append([*names, found.word, "", "", "", missing, note])
             section.commands += [missing] if missing and missing not in section.commands else []
     caption = (
-        f"Verdicts at {results.scale}. Beside each is the comparison least in the claim's favour: the paired "
-        "difference in points, with its 95% interval."
+        f"Verdicts at {scale}. Beside each is the comparison least in the claim's favour: where the paper's method "
+        "stands against a rival on the same images, with the 95% interval of the difference."
     )
-    section.parts = [Table(caption, ["Claim", "Evidence", "Paper's protocol", "Worst case"], rows), CAVEAT]
+    table = Table(caption, ["Claim", "Evidence", "Paper's protocol", "Worst case"], rows)
+    section.parts = [table, " ".join([CAVEAT, *results.departures(everything)])]
     return section
 
 
 def paper_sections(results: Results, exhibits: Sequence[Exhibit] | None = None) -> list[Section]:
     """The tables among `exhibits`; by default all, and the claims."""
-    paper = results.paper
-    tables = [table_section(results, each) for each in exhibits or paper.exhibits.values() if each.is_table]
-    return [Section(paper.title, [paper.protocol]), *tables, *([] if exhibits else [claims_section(results)])]
+    paper, scale = results.paper, results.scale
+    chosen = [each for each in exhibits or paper.exhibits.values() if each.is_table]
+    opening = Section(paper.title, [paper.protocol])
+    if left_out := [each.name for each in chosen if not each.jobs(scale)]:
+        opening.parts.append(f"The profile {scale.profile} leaves out {', '.join(left_out)}.")
+    tables = [table_section(results, each) for each in chosen if each.jobs(scale)]
+    return [opening, *tables, *([] if exhibits else [claims_section(results)])]
 
 
 def render(sections: Sequence[Section], table_format: str) -> str:
@@ -178,10 +81,37 @@ def _markdown(section: Section) -> list[str]:
     return [*blocks, *(["To fill what has not been run:", commands] if commands else [])]
 
 
+def _latex_table(table: Table) -> str:
+    """On one page with its caption. Where it would be too wide, its columns share the line and break their text."""
+    columns = list(zip(table.header, *table.rows, strict=True))
+    wraps = sum(max(map(len, column)) + 2 for column in columns) > LINE
+    # A column needs room for its longest word, and gains from more only slowly.
+    needs = [max(len(word) for text in column for word in f"{text} .".split()) for column in columns]
+    widths = [
+        max(need, 2.4 * max(map(len, column[1:]), default=0) ** 0.5) + 1
+        for need, column in zip(needs, columns, strict=True)
+    ]
+    layout = "".join(rf"p{{\dimexpr{width / sum(widths):.3f}\linewidth-4pt}}" if wraps else "l" for width in widths)
+
+    def line(row: Sequence[str]) -> str:
+        texts = [re.sub(r"(?<=\d,) (?=[\d.]+\{\]\})", "~", latex_text(text)) for text in row]  # an interval stays whole
+        return " & ".join(r"\raggedright " * wraps + text for text in texts) + r" \tabularnewline"
+
+    return "\n".join(
+        [
+            rf"\noindent\begin{{minipage}}{{\linewidth}}{latex_text(table.caption)}\par\smallskip\scriptsize",
+            rf"\setlength{{\tabcolsep}}{{{2 if wraps else 4}pt}}\begin{{tabular}}{{@{{}}{layout}@{{}}}}\toprule",
+            line(table.header) + r"\midrule",
+            *(line(row) + r"\addlinespace[2pt]" * wraps for row in table.rows),
+            r"\bottomrule\end{tabular}\end{minipage}\par\medskip",
+        ]
+    )
+
+
 def _latex(section: Section) -> list[str]:
     """It needs only booktabs."""
     blocks = [rf"\{'subsection' if section.lines else 'section'}*{{{latex_text(section.title)}}}"]
-    blocks += [part.latex(narrow=True) if isinstance(part, Table) else latex_text(part) for part in section.parts]
+    blocks += [_latex_table(part) if isinstance(part, Table) else latex_text(part) for part in section.parts]
     typed = [latex_text(command).replace("--", "-{}-") for command in section.commands]
     commands = [rf"{{\raggedright\ttfamily\small {command}\par}}" for command in typed]
     return [*blocks, *(["To fill what has not been run:", *commands] if commands else [])]

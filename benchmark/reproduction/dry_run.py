@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rvbench.evaluation.dry_run import plan_work, planned_job
-from rvbench.papers.experiment import CellSpec
+from rvbench.papers.cells import CellSpec
 from rvbench.papers.results import ENTRIES, entry_key
 from rvbench.records.schema import PlannedJob
 from rvbench.reproduction.paper_run import PaperRun
-from rvbench.reproduction.table_runner import detections, grid_of, grouped, job_label
+from rvbench.reproduction.table_runner import detections, grid_key, grid_of, grouped, job_label
 
 
 def planned_records(paper_run: PaperRun, jobs: Sequence[CellSpec]) -> list[PlannedJob]:
@@ -16,9 +16,13 @@ def planned_records(paper_run: PaperRun, jobs: Sequence[CellSpec]) -> list[Plann
     jobs = list(dict.fromkeys(jobs))
     trained = [job for job in jobs if not job.detector and job.kind != "size"]
     keys = {job: paper_run.recipe(job).key for job in trained}
+
+    def grid(job: CellSpec) -> tuple:
+        return keys[job], grid_key(paper_run, job)
+
     # Stating a default, as one step of a sweep does, makes no other model.
-    distinct = [same[0] for same in grouped(trained, lambda job: (keys[job], job.kind, job.eps, job.attack))]
-    attacked = grouped((job for job in distinct if job.kind == "robust"), lambda job: (keys[job], job.eps))
+    distinct = [same[0] for same in grouped(trained, lambda job: (grid(job), job.attack))]
+    attacked = grouped((job for job in distinct if job.kind == "robust"), grid)
     others = {keys[job]: job for job in distinct if job.kind != "robust"}.values()
     grids = [*(grid_of(paper_run, group) for group in attacked)]
     grids += [replace(grid_of(paper_run, [job]), attacks=[]) for job in others]

@@ -1,4 +1,4 @@
-"""The data of figures and tables that is not an accuracy. It is stored, so that drawing needs no model."""
+"""The data of figures and tables that needs no attack of its own. It is stored, so that drawing needs no model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,15 +10,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from rvbench.catalogue.detectors import guarded_classifier
+from rvbench.catalogue.methods import named_defense
 from rvbench.core.seeds import seeded
 from rvbench.core.threat import Threat
 from rvbench.defenses.mae.guide import guided_grad_cam
 from rvbench.defenses.mae.model import indicator, visible_patches
 from rvbench.defenses.networks.vit import Attention, Patches
+from rvbench.defenses.training.data import hold_out
 from rvbench.evaluation.failures import PartlyFailed
+from rvbench.evaluation.judge import true_float32
+from rvbench.evaluation.prepared import prepare
 from rvbench.evaluation.runner import run_grid
-from rvbench.papers.experiment import CellSpec
+from rvbench.papers.cells import CellSpec
+from rvbench.records.outcomes import Outcomes
 from rvbench.records.schema import Json
+from rvbench.reproduction.activity import activity
 from rvbench.reproduction.paper_run import PaperRun
 
 PICTURES = 4
@@ -41,7 +47,32 @@ def history(paper_run: PaperRun, job: CellSpec) -> Json:
     trained = paper_run.trained(job)
     validated = [entry for entry in trained.description["history"] if "validation" in entry]
     curve = {"epochs": [each["epoch"] for each in validated], "accuracy": [each["validation"] for each in validated]}
-    return curve | {"eps": trained.defense.train_eps}
+    held_out = hold_out(paper_run.recipe(job).training_images(), trained.defense.validation_size)[1]
+    return curve | {"eps": trained.defense.train_eps, "n": len(held_out)}
+
+
+def all_clean(paper_run: PaperRun, job: CellSpec) -> Json:
+    """One draw for each image. The judge's 64 would take hours on a whole test set, and the mean is the same."""
+    conditions = paper_run.conditions(job)
+    named = named_defense(paper_run.trained(job), paper_run.setup(job).data, paper_run.scale.profile)
+    with prepare(named, conditions) as prepared, seeded("all_clean"), true_float32(conditions.device), torch.no_grad():
+        batches = (conditions.images[rows] for rows in conditions.images.slices(prepared.target.batch_size))
+        right = torch.cat([prepared.target(x.to(conditions.device)).argmax(1).cpu() == y for x, y in batches])
+        outcomes = Outcomes(right.byte().numpy(), right.byte().numpy())
+        measured = {"n": len(right), "clean_accuracy": outcomes.accuracy, "outcomes": {"clean": outcomes.to_json()}}
+        return measured | {"warnings": [], "provenance": prepared.provenance(paper_run.setup(job).store)}
+
+
+def noise(paper_run: PaperRun, job: CellSpec) -> Json:
+    """The share that a detector flags of the images whose class Gaussian noise of deviation `eps` leaves alone."""
+    guard = guarded_classifier(paper_run.detection_setup(job), job.defense, job.detector)
+    images, flagged = paper_run.conditions(job).images, []
+    for rows in images.slices(256):
+        x, _ = images[rows]
+        with seeded("noise", rows.start), torch.no_grad():
+            logits, alarm = guard.guarded((x + job.eps * torch.randn_like(x)).clamp(0, 1))
+        flagged += (alarm > 0)[logits.argmax(1) == guard(x).argmax(1)].tolist()
+    return {"flagged": float(np.mean(flagged)) if flagged else None, "n": len(flagged)}
 
 
 def saliency(paper_run: PaperRun, job: CellSpec) -> Json:
@@ -100,7 +131,7 @@ def _masked_ensemble_and_pairs(paper_run: PaperRun, job: CellSpec) -> tuple[Any,
     """Clean images, followed by the examples that pre-training would make of them."""
     trained: Any = paper_run.trained(job)
     with seeded("pictures"):
-        pairs = trained.defense.with_adversarial(trained.model.guide, *paper_run.conditions(job, PICTURES).images[:])
+        pairs = trained.defense.pretraining_pairs(trained.model, *paper_run.conditions(job, PICTURES).images[:])
     return trained.model, pairs.detach(), trained.defense.train_eps
 
 
@@ -116,5 +147,6 @@ def _embedded(vectors: Tensor) -> list[list[float]]:
 
 
 OBSERVATIONS: dict[str, Callable[[PaperRun, CellSpec], Json]] = {
-    observe.__name__: observe for observe in (size, history, saliency, reconstruction, detector_space, member_space)
+    observe.__name__: observe
+    for observe in (size, history, all_clean, noise, activity, saliency, reconstruction, detector_space, member_space)
 }

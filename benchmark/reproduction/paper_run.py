@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from rvbench.attacks import attacks
+from rvbench.attacks import Attack, attacks
 from rvbench.catalogue.detectors import AWARE_ATTACKS
-from rvbench.catalogue.methods import loaded_or_pending, named_attack, named_defense, recipe_for, route_settings
+from rvbench.catalogue.methods import loaded_or_pending, named_defense, recipe_for, route_settings
 from rvbench.catalogue.setup import Setup
 from rvbench.core.errors import UserError
 from rvbench.core.method import Method
@@ -20,14 +20,20 @@ from rvbench.evaluation.cells import NamedAttack
 from rvbench.evaluation.prepared import Conditions
 from rvbench.evaluation.scheduler import PendingModel
 from rvbench.models.named import NamedModel
-from rvbench.papers.experiment import CellSpec, Paper, Scale, load_papers
+from rvbench.papers.cells import CellSpec, Scale, spaced_rows
+from rvbench.papers.experiment import Paper, load_papers
+from rvbench.reproduction import controls
+
+
+def _attack_type(name: str) -> type[Attack]:
+    return controls.ATTACKS.get(name) or attacks[name]
 
 
 def methods_of(jobs: Iterable[CellSpec]) -> dict[str, type[Method]]:
     methods: dict[str, type[Method]] = {}
     for job in jobs:
         methods[job.defense] = defenses[job.defense]
-        methods |= {job.attack: attacks[job.attack]} if job.attack else {}
+        methods |= {job.attack: _attack_type(job.attack)} if job.attack else {}
         if job.detector:
             methods |= {job.detector: detectors[job.detector]} | {name: attacks[name] for name in AWARE_ATTACKS}
     return methods
@@ -49,11 +55,12 @@ class PaperRun:
 
     def settings(self, method: str, job: CellSpec) -> dict[str, Any]:
         own = dict(job.settings) if method == (job.detector or job.defense) else {}
+        own |= dict(job.attack_settings) if method == job.attack else {}
         fixed, typed = {**self.paper.attack_settings.get(method, {}), **own}, self.overrides.get(method, {})
         if clashes := sorted(fixed.keys() & typed.keys()):
             raise UserError(
                 f"The experiment of {self.paper.name} itself sets {clashes[0]} of {method}. Leave it out of --set, "
-                "or spec that variant with `rvbench run`."
+                "or measure that variant with `rvbench run`."
             )
         return fixed | typed
 
@@ -62,23 +69,36 @@ class PaperRun:
             for name, method in methods_of([job]).items():
                 method.create(self.scale.profile, **self.settings(name, job))
 
+    def method(self, job: CellSpec) -> Method:
+        """The job's detector, or else its defense."""
+        name, family = job.detector or job.defense, self.setup(job).data.family
+        return methods_of([job])[name].create(self.scale.profile, family, **self.settings(name, job))
+
     def setup(self, job: CellSpec) -> Setup:
         if job.dataset not in self._setups:
             self._setups[job.dataset] = Setup(dataset=job.dataset, profile=self.scale.profile, **self.options)
         return self._setups[job.dataset]
 
     def conditions(self, job: CellSpec, most: int | None = None) -> Conditions:
-        setup, n = self.setup(job), min(self.scale.n, most or self.scale.n)
-        conditions, test = setup.conditions({self.scale.profile: n}), setup.data.test
-        if n > len(test):
-            raise UserError(f"{job.dataset} has {len(test)} test images, not {n}. Lower --n.")
-        if not self.paper.random_images:
+        """An attack with fewer images gets some of the scale's, so that its points can join the worst case."""
+        setup, usual = self.setup(job), min(self.scale.n, most or self.scale.n)
+        test, count = setup.data.test, self.paper.image_count(self.scale, job)
+        if usual > len(test):
+            raise UserError(f"{job.dataset} has {len(test)} test images, not {usual}. Lower --n.")
+        count = min(count, most or count, len(test))
+        n = max(count, usual) if job.kind == "robust" else count
+        conditions = setup.conditions({self.scale.profile: n})
+        if self.paper.random_images:
+            rows = torch.randperm(len(test), generator=torch.Generator().manual_seed(0))[:n]
+            conditions = replace(conditions, images=test.subset(rows))
+        if count == n:
             return conditions
-        rows = torch.randperm(len(test), generator=torch.Generator().manual_seed(0))[:n]
-        return replace(conditions, images=test.subset(rows))
+        return replace(conditions, images=conditions.images.subset(torch.tensor(spaced_rows(count, n))))
 
     def attack(self, job: CellSpec) -> NamedAttack:
-        return named_attack(job.attack, self.scale.profile, self.settings(job.attack, job))
+        create = partial(_attack_type(job.attack).create, self.scale.profile)
+        attack = create(**self.settings(job.attack, job))
+        return NamedAttack(job.attack, attack, attack.changes_from(create()))
 
     def recipe(self, job: CellSpec) -> recipes.Recipe:
         data, profile = self.setup(job).data, self.scale.profile

@@ -13,10 +13,12 @@ from rvbench.evaluation.failures import Failure, PartlyFailed
 from rvbench.evaluation.runner import Grid, Report
 from rvbench.evaluation.scheduler import Scheduler
 from rvbench.evaluation.transfer import Transfer, TransferReport
-from rvbench.papers.experiment import ATTACKED, STRONGEST, CellSpec, Exhibit
+from rvbench.papers.cells import ATTACKED, STRONGEST, CellSpec
+from rvbench.papers.experiment import Exhibit
 from rvbench.papers.results import fingerprint, write_entry
 from rvbench.records.schema import Json
 from rvbench.records.summaries import labelled
+from rvbench.reproduction.controls import ONLY_FOR_CRAFTING, viewed
 from rvbench.reproduction.observations import OBSERVATIONS
 from rvbench.reproduction.paper_run import PaperRun
 
@@ -29,20 +31,30 @@ def grouped(jobs: Iterable[CellSpec], key: Callable[[CellSpec], Any]) -> list[li
 
 
 def job_label(job: CellSpec) -> str:
-    method = labelled(job.detector or job.defense, dict(job.settings))
+    method = labelled(job.detector or job.defense, dict(job.settings) | ({"view": job.view} if job.view else {}))
     return f"{method} on {job.dataset}"
+
+
+def grid_key(paper_run: PaperRun, job: CellSpec) -> tuple:
+    """What, apart from the model, jobs must have in common to share a grid."""
+    return job.kind, job.eps, job.view, job.attack_settings, paper_run.paper.image_count(paper_run.scale, job)
 
 
 def grid_of(paper_run: PaperRun, jobs: Sequence[CellSpec]) -> Grid:
     """For jobs that differ only in their attack. One radius, so that no point comes from a smaller one."""
     attacks = [paper_run.attack(job) for job in jobs if job.kind in ATTACKED]
-    return Grid([paper_run.model(jobs[0])], attacks, [Threat("linf", jobs[0].eps)], paper_run.conditions(jobs[0]))
+    job, model = jobs[0], paper_run.model(jobs[0])
+    attacked, threats = viewed(model, job.view) if job.view else model, [Threat("linf", job.eps)]
+    if job.view in ONLY_FOR_CRAFTING:
+        return Grid([model], attacks, threats, paper_run.conditions(job), source=attacked)
+    return Grid([attacked], attacks, threats, paper_run.conditions(job))
 
 
 def detections(paper_run: PaperRun, job: CellSpec, *, dry_run: bool = False) -> list[Any]:
     """Under all the paper's attacks on detectors, so that the attacker who may use them is the same in each table."""
     cells = (cell for exhibit in paper_run.paper.exhibits.values() for cell in exhibit.cells(paper_run.scale))
     names = list(dict.fromkeys(cell.spec.attack for cell in cells if cell.spec.kind == "detection"))
+    names = [name for name in names if name != STRONGEST]
     setup = paper_run.detection_setup(job, [*names, *AWARE_ATTACKS])
     return run_detectors(setup, job.defense, [job.detector], names, [Threat("linf", job.eps)], dry_run=dry_run)
 
@@ -56,7 +68,8 @@ class TableRunner:
     failures: list[Failure] = field(default_factory=list)
 
     def run(self) -> list[Failure]:
-        groups = grouped(self.exhibit.jobs(self.paper_run.scale), lambda job: job.strongest)
+        planned = self.exhibit.jobs(self.paper_run.scale)
+        groups = grouped(planned, lambda job: (job.strongest, grid_key(self.paper_run, job)))
         self._run_plan([jobs for jobs in groups if not jobs[0].detector and jobs[0].kind != "size"])
         for jobs in groups:
             if jobs[0].kind == "detection":
@@ -65,7 +78,7 @@ class TableRunner:
             elif jobs[0].kind in OBSERVATIONS:
                 for job in jobs:
                     with self._guarded(job):
-                        self._link(job, {"observed": OBSERVATIONS[job.kind](self.paper_run, job)})
+                        self._observe(job)
         return self.failures
 
     def _run_plan(self, groups: Sequence[list[CellSpec]]) -> None:
@@ -88,6 +101,12 @@ class TableRunner:
                 for job in jobs:
                     if job.attack in finished:
                         self._link(job, {"record": fingerprint(finished[job.attack])})
+
+    def _observe(self, job: CellSpec) -> None:
+        observed = OBSERVATIONS[job.kind](self.paper_run, job)
+        if job.kind != "size":  # whose keys are the names of a model's parts
+            observed = {"provenance": {"defense_settings": self.paper_run.method(job).keyed_settings()}} | observed
+        self._link(job, {"observed": observed})
 
     def _detect(self, jobs: Sequence[CellSpec]) -> None:
         printed = {STRONGEST if each["aware"] else each["attack"]: each for each in detections(self.paper_run, jobs[0])}

@@ -10,13 +10,15 @@ import pytest
 from paper_stores import fill, first_right, stored_run
 from scipy import stats
 
-from helpers import SHARED, cli, refusal
+from helpers import ROOT, SHARED, cli, refusal
+from rvbench.papers.cells import CellSpec, Scale
 from rvbench.papers.claims import difference
 from rvbench.papers.experiment import chosen_exhibits, load_papers
-from rvbench.papers.results import Value, _detection
+from rvbench.papers.results import Value, _detection, entry_key, write_entry
 from rvbench.records.detection import DetectorScores, detection_fields
 from rvbench.records.store import Store
 from rvbench.reports import paper_figures
+from rvbench.reports.paper_pictures import neighbour_agreement
 
 TEXTS = {"mae": "masked-adaptive-ensemble.txt", "acn": "acn-ensembles.txt"}
 
@@ -139,6 +141,141 @@ def test_training_noise_can_undo_a_verdict(store, seeds, expected):
     assert [line["value"] for line in found] == [expected] * 2
 
 
+def verdicts(paper, start, *flags):
+    """The words and the explanations of the first claim that starts so."""
+    found = [line for line in lines(paper, *flags) if line["table"] == "Claims" and line["row"].startswith(start)][:2]
+    return [line["value"] for line in found], " ".join(line["note"] for line in found)
+
+
+@pytest.mark.parametrize(
+    ("clean", "signs", "reason"),
+    [
+        (39, 1.0, "'w/ AE' is near chance (39.0% on clean cifar10"),
+        (95, 0.01, "the method was not active (accuracy that the pre-training examples cost beyond noise: 0.010"),
+        (95, None, "no stored evidence shows that the method was active"),
+    ],
+)
+@pytest.mark.parametrize("adaptive", [1, 38])
+def test_a_claim_is_not_tested_on_weak_or_inactive_models(store, clean, signs, reason, adaptive):
+    def robust(job):
+        return first_right(20 if job.settings else adaptive)
+
+    fill(store, "mae", "Table 4b", robust, lambda job: first_right(clean), signs=signs)
+    words, explained = verdicts("mae", "The adaptive")
+    assert words == ["not tested"] * 2 and reason in explained
+
+
+def test_signs_of_other_weights_are_no_evidence(store):
+    fill(store, "mae", "Table 4b", lambda job: first_right(50), settings={"train_seed": 1})
+    fill(store, "mae", "Table 4b", lambda job: first_right(50), signs=None)
+    assert "no stored evidence" in verdicts("mae", "The adaptive")[1]
+
+
+@pytest.mark.parametrize(("fat", "expected"), [(10, "not tested"), (90, "fails")])
+def test_a_weak_rival_cannot_make_a_claim_hold_and_does_not_hide_a_failure(store, fat, expected):
+    def robust(job):
+        return first_right({"mae_ens": 50, "fat": fat}.get(job.defense, 10))
+
+    fill(store, "mae", "Table 2", robust, lambda job: first_right(20 if job.defense == "trades" else 95))
+    assert verdicts("mae", "The masked ensemble beats every baseline on robust")[0] == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("acn", "spread", "expected"),
+    [
+        (450, None, "fails"),
+        (475, None, "undecided"),
+        (475, 10, "fails"),
+        (450, 60, "undecided"),
+        (550, 60, "undecided"),
+    ],
+)
+def test_one_seed_cannot_decide_within_the_spread_between_seeds(store, acn, spread, expected):
+    def of_seed(job):
+        return first_right(500 + spread * (dict(job.settings)["train_seed"] == 1), 1000)
+
+    fill(store, "acn", "Table 3", lambda job: first_right(acn if job.defense == "acn" else 500, 1000), n=1000)
+    if spread:
+        fill(store, "acn", "Table seeds", of_seed, n=1000)
+    found = [line for line in lines("acn") if line["column"].startswith("Table 3")]
+    assert [line["value"] for line in found] == [expected] * 2
+    assert ("one seed cannot decide" in found[0]["note"]) == (expected == "undecided")
+
+
+def test_a_verdict_names_its_measure_and_the_direction_that_the_claim_needs(store):
+    fill(store, "acn", "Table 3", lambda job: first_right(20 if job.defense == "acn" else 60))
+    printed = cli("tables", "acn").stdout
+    assert re.search(r"fails: 40.0 points below C-Vanilla in robust accuracy \(PGD 0.01; -\S+ to -\S+\)", printed)
+    assert "and the claim needs above" in printed
+
+
+def test_published_and_measured_figures_share_a_line(store):
+    fill(store, "acn", "Table 3", lambda job: first_right(50 if job.attack == "pgd" else 40))
+    printed = re.sub(" +", " ", cli("tables", "acn", "--table", "3").stdout)
+    assert "| Measure | Method | Published | Measured, paper's protocol | Measured, worst case |" in printed
+    assert "| PGD 0.01 | C-Vanilla | 16.9 | 50.0 [39.8, 60.2] | 40.0 [30.3, 50.3] |" in printed
+    assert "paper's protocol" not in cli("tables", "mae", "--table", "5,6").stdout
+
+
+def test_entries_of_the_first_release_keep_their_keys():
+    papers = {paper.name: paper for paper in load_papers("all")}
+    for entry in Store(ROOT / "tests/formats/v1/store").all("papers"):
+        assert entry_key(papers[entry["paper"]], Scale(**entry["scale"]), CellSpec(**entry["job"])) == entry["key"]
+
+
+def test_at_medium_a_costly_attack_lowers_the_worst_case_on_its_own_images(store):
+    robust = {"cascade": first_right(256, 512), "pf_a3": ~first_right(64, 256)}
+    fill(store, "mae", "Table 4b", lambda job: robust[job.attack], profile="medium", n=512)
+    shown = {(line["source"], line["column"]): line for line in lines("mae", "--table", "4b") if line["row"] == "w/ AE"}
+    assert (shown["worst case", "Worst case"]["value"], shown["paper's protocol", "PF-A3"]["value"]) == (
+        "37.50",
+        "75.00",
+    )
+    assert shown["paper's protocol", "PF-A3"]["scale"] == "profile medium, n = 256"
+    assert [shown["paper's protocol", "A3"][name] for name in ("value", "command")] == ["not run", ""]
+
+
+def test_medium_runs_what_its_budget_allows():
+    (paper,) = load_papers("mae")
+    scale = paper.scale("medium")
+    jobs = {job for exhibit in paper.exhibits.values() for job in exhibit.jobs(scale) if not job.detector}
+    counts = {job.attack or job.kind: paper.image_count(scale, job) for job in jobs}
+    assert (counts["all_clean"], counts["cascade"], counts["pf_a3"]) == (10_000, 512, 256)
+    assert {job.defense for job in jobs if job.attack in ("autoattack", "a3")} == {"mae_ens", "pgd_at"}
+    assert {job.defense for job in jobs if job.dataset != "cifar10"} == {"mae_ens", "pgd_at", "fat"}
+    assert {job.dataset for job in jobs} == {"cifar10", "cifar100"}
+    assert len({dict(job.settings).get("mask_ratio") for job in jobs} - {None}) == 4
+
+
+def test_the_warm_start_is_stated_wherever_its_figures_stand(store, monkeypatch):
+    fill(store, "mae", "Figure 6", lambda job: first_right(40), profile="medium")
+    captions = []
+    monkeypatch.setattr(paper_figures, "save_figure", lambda figure, path: captions.append(figure.get_suptitle()))
+    sections = cli("tables", "mae", "--output", "out").stdout.split("### mae")[1:]
+    silent = {section.split(":")[0].strip() for section in sections if "warm start" not in section}
+    assert silent == {f"Table {name}" for name in ("1", "5", "5-auroc", "5-seeds", "5-controls", "6", "6-seeds")}
+    assert "warm start" in " ".join(captions[0].split())
+    assert all("warm start" in line["note"] for line in lines("mae", "--table", "2") if line["source"] != "published")
+
+
+@pytest.mark.parametrize(("settings", "stated"), [({"whiten": True}, "reads whitened"), (None, "without whitening")])
+def test_a_departure_is_stated_only_for_results_that_have_it(store, settings, stated):
+    (paper,) = load_papers("mae")
+    observed = {"flagged": 0.5, "n": 10} | ({"provenance": {"defense_settings": settings}} if settings else {})
+    jobs = paper.exhibits["Table 5-controls"].jobs(paper.scale("small"))
+    job = next(job for job in jobs if (job.kind, job.detector) == ("noise", "mae_det"))
+    write_entry(store, paper, paper.scale("small"), job, "", {"observed": observed})
+    assert re.findall("reads whitened|without whitening", cli("tables", "mae", "--table", "5-controls").stdout) == [
+        stated
+    ]
+
+
+def test_neighbours_agree_in_clusters_and_not_in_a_mixture():
+    points = np.arange(40.0).reshape(20, 2) ** 2
+    assert neighbour_agreement(points, np.arange(20) < 10) == 0.95
+    assert neighbour_agreement(points, np.arange(20) % 2) == 0
+
+
 def test_with_many_images_the_seed_interval_is_students():
     shares = [0.6, 0.65, 0.72]
     pairs = [[Value(s, per_image=first_right(s * 1e5, 100_000) * 1.0) for s in (share, 0.5)] for share in shares]
@@ -151,7 +288,7 @@ def test_detection_scores_average_to_the_balanced_accuracy():
     random = np.random.default_rng(0)
     clean = DetectorScores(random.random((200, 1)) < 0.1, random.normal(-1, 1, (200, 1)))
     attacked = DetectorScores(random.random((200, 1)) < 0.4, random.normal(0.5, 1, (200, 1)))
-    record = detection_fields(clean, attacked) | {"warnings": [], "provenance": {"data_sha256": ""}}
+    record = detection_fields(clean, attacked) | {"n": 200, "warnings": [], "provenance": {"data_sha256": ""}}
     record["outcomes"] = {"clean": clean.to_json(), "attacked": attacked.to_json()}
     assert _detection(record, "balanced_accuracy").per_image.mean() == pytest.approx(record["balanced_accuracy"])
 

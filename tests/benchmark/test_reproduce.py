@@ -19,7 +19,7 @@ from rvbench.reproduction.observations import joined
 from rvbench.reproduction.paper_run import PaperRun
 
 
-@pytest.mark.parametrize("profile", ["quick", "small", "paper"])
+@pytest.mark.parametrize("profile", ["quick", "small", "medium", "paper"])
 def test_every_job_names_real_methods_and_settings(profile):
     for paper in load_papers("all"):
         paper_run = PaperRun(paper, paper.scale(profile), {})

@@ -1,0 +1,72 @@
+"""Signs that a paper's method had something to act on, measured on its trained weights."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rvbench.core.fingerprint import tensor_digest
+from rvbench.core.seeds import seeded
+from rvbench.defenses.ensembles.acn import ACN, ProjectedEnsemble
+from rvbench.defenses.mae.evidence import evidence
+from rvbench.defenses.mae.model import ProbedEnsemble
+from rvbench.defenses.recipes import Trained
+from rvbench.defenses.training.data import hold_out
+from rvbench.defenses.training.stage import Batch
+from rvbench.models.named import tensors_of
+from rvbench.papers.cells import CellSpec
+from rvbench.records.schema import Json
+from rvbench.reproduction.paper_run import PaperRun
+
+BATCHES = 10  # of training images, for ACN's gradients
+
+
+def activity(paper_run: PaperRun, job: CellSpec) -> Json:
+    """The hashes tie the figures to the runs and the transfers of the same weights."""
+    trained = paper_run.trained(job)
+    with seeded("activity"):
+        signs = (_of_acn if isinstance(trained.defense, ACN) else _of_masked_ensemble)(paper_run, job, trained)
+    members = [tensor_digest(tensors_of(member)) for member in getattr(trained.model, "members", ())]
+    return signs | {"weights_sha256": tensor_digest(tensors_of(trained.model)), "member_weights_sha256": members}
+
+
+@torch.no_grad()
+def _of_masked_ensemble(paper_run: PaperRun, job: CellSpec, trained: Any) -> Json:
+    model, defense, images = trained.model, trained.defense, paper_run.conditions(job).images
+    classifier = ProbedEnsemble(model).eval() if model.probe else model
+    parts = [
+        evidence(model, classifier, defense.pretraining_pairs(model, x, y), y, defense.threat)
+        for x, y in (images[rows] for rows in images.slices(256))
+    ]
+    means = {name: torch.cat([part[name] for part in parts]).float().mean().item() for name in parts[0]}
+    return means | {"fooling": means["noisy_accuracy"] - means["adversarial_accuracy"], "n": len(images)}
+
+
+def _of_acn(paper_run: PaperRun, job: CellSpec, trained: Trained) -> Json:
+    defense, model = trained.defense, copy.deepcopy(trained.model).train().requires_grad_(True)
+    assert isinstance(defense, ACN) and isinstance(model, ProjectedEnsemble)
+    training, _ = hold_out(paper_run.recipe(job).training_images(), defense.validation_size)
+    rows = torch.arange(min(defense.train_size or len(training), len(training), BATCHES * defense.batch_size))
+    measured = []
+    for part in rows.split(defense.batch_size)[: max(1, len(rows) // defense.batch_size)]:
+        classification, _, diversity = defense.losses(model, Batch(*training[part], 0, 0, 1, 1.0, 0.0))
+        norms = [_gradient_norm(loss, model.members) for loss in (classification, defense.diversity_weight * diversity)]
+        measured.append([classification.item(), *norms])
+    loss, of_classification, of_diversity = torch.tensor(measured).mean(0).tolist()
+    signs = {"classification_loss": loss, "gradient_ratio": of_diversity / max(of_classification, 1e-12)}
+    return signs | _logged_losses(trained.description["history"])
+
+
+def _gradient_norm(loss: Tensor, module: nn.Module) -> float:
+    gradients = torch.autograd.grad(loss, list(module.parameters()), retain_graph=True, materialize_grads=True)
+    return torch.stack([each.norm() for each in gradients]).norm().item()
+
+
+def _logged_losses(history: list[Json]) -> Json:
+    """Nothing for weights from before each loss was logged. Tenths of training smooth the noise of single epochs."""
+    if not all("contrastive_loss" in entry for entry in history):
+        return {}
+    curves = {name: [entry[name] for entry in history] for name in ("epoch", "classification_loss", "contrastive_loss")}
+    tenths = [part.mean().item() for part in torch.tensor(curves["contrastive_loss"]).chunk(10)]
+    return {"contrastive_rise": tenths[-1] - min(tenths), "curves": curves}

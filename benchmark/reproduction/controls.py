@@ -1,0 +1,70 @@
+"""Changed models and attacks that only the papers' control experiments use."""
+
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from rvbench.attacks.ascent import ascend, expected_loss
+from rvbench.attacks.losses import margin
+from rvbench.attacks.pgd import PGD
+from rvbench.core.model import Ensemble
+from rvbench.core.seeds import seeded
+from rvbench.core.target import Target
+from rvbench.core.threat import Threat
+from rvbench.defenses.mae.model import MaskedAdaptiveEnsemble, visible_patches
+from rvbench.evaluation.scheduler import PendingModel
+from rvbench.models.named import NamedModel
+
+
+class MarginPGD(PGD):
+    """PGD on the margin, whose gradient does not fade as a model grows confident."""
+
+    def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+        start = threat.random_point(x) if self.random_start else x
+        objective = expected_loss(target, y, margin, self.draws)
+        return ascend(objective, threat.around(x), start, [self.step_size] * self.steps)
+
+
+class FixedMasks(nn.Module):
+    """The masked ensemble with one pair of masks for all images and all passes, which makes it deterministic."""
+
+    masks: Tensor
+
+    def __init__(self, model: MaskedAdaptiveEnsemble) -> None:
+        super().__init__()
+        self.model = model
+        with seeded("fixed masks"):
+            masks = visible_patches(2, model.patches.count, model.mask_ratio, next(model.parameters()).device)
+        self.register_buffer("masks", masks)
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, second = self.masks[:, None].expand(-1, len(x), -1)
+        return self.model.head(self.model.pooled(x, (first, second)).to(x.dtype))
+
+
+class MeanLogits(nn.Module):
+    """In a vote by probabilities, the least confident member supplies nearly all the gradient. Here each does."""
+
+    def __init__(self, model: Ensemble) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model.member_logits(x).mean(0)
+
+
+ATTACKS = {"pgd_margin": MarginPGD}
+VIEWS: dict[str, type[nn.Module]] = {"fixed_masks": FixedMasks, "mean_logits": MeanLogits}
+ONLY_FOR_CRAFTING = ("mean_logits",)  # the points found on these views are scored on the model as it is
+
+
+def viewed(named: NamedModel | PendingModel, view: str) -> NamedModel | PendingModel:
+    if isinstance(named, PendingModel):
+        finish = named.finish
+        return replace(named, finish=lambda trained: viewed(finish(trained), view))
+    return NamedModel(
+        f"{named.name} with {view.replace('_', ' ')}",
+        VIEWS[view](named.model).eval(),
+        settings={**(named.settings or {}), "view": view},
+        changes=named.changes,
+    )

@@ -1,0 +1,128 @@
+"""The experiments of `medium`, from training to the report, with toy models on a few tiny images."""
+
+import csv
+import io
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn import functional
+
+from helpers import Linear, cli, linear_problem
+from rvbench.attacks import attacks
+from rvbench.attacks.fgsm import FGSM
+from rvbench.core.model import Ensemble
+from rvbench.core.target import Target
+from rvbench.core.threat import Threat
+from rvbench.data import as_images, datasets, open_dataset
+from rvbench.papers.experiment import load_papers
+from rvbench.records.store import Store
+from rvbench.reports import paper_figures
+from rvbench.reproduction.activity import _logged_losses
+from rvbench.reproduction.controls import MarginPGD, MeanLogits
+
+TOY = {"train_size": 16, "validation_size": 20, "batch_size": 16, "epochs": 1}
+TOY_MAE = {"pretrained": "", "grid": 2, "heads": 1, "mlp_ratio": 1, "guide_width": 2, "arch": "vit_mini"}
+TOY_MAE |= {f"{part}_epochs": 1 for part in ("guide", "detector", "pretrain", "finetune")}
+TOY_MAE |= {
+    f"{part}_{size}": value
+    for part in ("detector", "encoder", "decoder")
+    for size, value in (("width", 8), ("depth", 1))
+}
+
+
+@pytest.fixture
+def toy(monkeypatch):
+    """The attacks with fixed budgets keep their names and settings, but take one step. Figures are not rendered."""
+    data = open_dataset("fashion-mini")
+    train, test = (as_images((functional.avg_pool2d(x, 4), y)) for x, y in (data.train[:100], data.test[:200]))
+    toy = replace(data, load_train=lambda: train, load_test=lambda: test)
+    for name in ("cifar10", "cifar100", "fashion-mnist"):
+        monkeypatch.setitem(datasets._entries, name, lambda *_, name=name: replace(toy, name=name))
+    for name in ("autoattack", "a3", "pf_a3", "cascade", "orthogonal_pgd"):
+        monkeypatch.setattr(attacks[name], "__call__", lambda self, *arguments: FGSM(draws=1)(*arguments))
+    monkeypatch.setattr("rvbench.evaluation.judge.DRAWS", 2)
+    monkeypatch.setattr(paper_figures, "save_figure", lambda figure, path: path.write_text(figure.get_suptitle()))
+
+
+def only_rows(monkeypatch, name, is_kept):
+    (paper,) = load_papers(name)
+    exhibits = {
+        key: replace(each, rows=[row for row in each.rows if is_kept(row)] or each.rows[:1])
+        for key, each in paper.exhibits.items()
+    }
+    monkeypatch.setattr("rvbench.api.reproduce.load_papers", lambda name: [replace(paper, exhibits=exhibits)])
+    monkeypatch.setattr("rvbench.api.reproduce.write_report", lambda *_: None)
+
+
+def reproduced(paper, settings, *flags):
+    scale = ["--profile", "medium", "--n", 8, *(f"--set={name}={value}" for name, value in (TOY | settings).items())]
+    result = cli("reproduce", paper, *scale, *flags, "--format", "csv")
+    assert result.exit_code == 0, result.stderr
+    lines = [line for line in csv.DictReader(io.StringIO(result.stdout)) if line["source"] != "published"]
+    return {(line["table"], line["row"], line["column"]): line for line in lines}, scale
+
+
+def test_the_masked_ensemble_is_scored_in_each_way(toy, tmp_path, monkeypatch):
+    only_rows(monkeypatch, "mae", lambda row: row.get("defense", "mae_ens") == "mae_ens" and "settings" not in row)
+    shown, _ = reproduced("mae", TOY_MAE, "--table", "2,scoring,active")
+    ours = {
+        column: line for (table, row, column), line in shown.items() if (table, row) == ("Table 2", "Masked ensemble")
+    }
+    counts = {column: line["scale"].split(", ")[1] for column, line in ours.items() if line["value"] != "not run"}
+    assert counts == {"Standard": "n = 157", "AutoAttack 8/255": "n = 1", "A3 8/255": "n = 1"} | {
+        "PF-A3 8/255": "n = 4",
+        "cifar10 at 8/255": "n = 8",
+    }
+    assert not any(line["value"] == "not run" for key, line in shown.items() if "scoring" in key[0])
+    assert 0 <= float(shown["Table active", "Masked ensemble", "Accuracy of p"]["value"]) <= 1
+    runs = [run for run in Store(tmp_path / "results").all("runs") if run["attack"] == "autoattack"]
+    ways = {
+        (run["defense"], run["provenance"]["attack_settings"]["averaged"], run["outcomes"]["robust"]["draws"])
+        for run in runs
+    }
+    assert ways == {("mae_ens", False, 2), ("mae_ens", True, 2), ("mae_ens with fixed masks", False, 1)}
+
+
+def test_a_detector_is_measured_at_its_own_threshold_with_both_controls(toy, tmp_path, monkeypatch):
+    only_rows(monkeypatch, "mae", lambda row: row["label"] == "Guided detector, p = 0.5")
+    shown, _ = reproduced("mae", TOY_MAE, "--table", "5-controls")
+    ours = {column: line["value"] for (_, row, column), line in shown.items() if row == "Guided detector, p = 0.5"}
+    assert len(ours) == 7 and "not run" not in ours.values()
+    records = list(Store(tmp_path / "results").all("detections"))
+    assert {record["provenance"]["defense_settings"]["threshold"] for record in records} == {"own"}
+    assert float(ours["Flagged, clean"]) == 100 * records[0]["false_positive_rate"]
+
+
+def test_acn_is_told_apart_from_masking_and_its_losses_are_drawn(toy, tmp_path, monkeypatch):
+    only_rows(monkeypatch, "acn", lambda row: row["label"] in ("ACN, seed 0", "C-ACN, seed 0"))
+    settings = {"arch": "resnet_mini", "members": 2, "epochs": 2, "pgd_margin.steps": 2}
+    shown, scale = reproduced("acn", settings, "--table", "masking-cifar10", "--figure", "losses")
+    assert "not run" not in {line["value"] for (_, row, _), line in shown.items() if row == "ACN, seed 0"}
+    store = Store(tmp_path / "results")
+    assert {run["source"] for run in store.all("runs")} == {None, "acn with mean logits"}
+    (signs,) = [entry["observed"] for entry in store.all("papers") if "observed" in entry]
+    assert signs["gradient_ratio"] > 0 and signs["curves"]["epoch"] == [1, 2]
+    assert {run["provenance"]["weights_sha256"] for run in store.all("runs")} == {signs["weights_sha256"]}
+    assert all(
+        each["provenance"]["weights_sha256"] == signs["member_weights_sha256"] for each in store.all("transfers")
+    )
+    cli("tables", "acn", *scale, "--output", "out")
+    assert "L_cont" in (tmp_path / "out/acn-figure-losses.png").read_text()
+
+
+@pytest.mark.parametrize(("curve", "rise"), [([3, 2, 1, 0.5], 0), ([3, 0.1, 1, 2.1], 2)])
+def test_the_contrastive_loss_rises_from_its_lowest_and_not_from_its_start(curve, rise):
+    history = [{"epoch": epoch, "classification_loss": 0, "contrastive_loss": loss} for epoch, loss in enumerate(curve)]
+    assert _logged_losses(history)["contrastive_rise"] == pytest.approx(rise)
+    assert _logged_losses([{"epoch": 1, "loss": 1.0}]) == {}
+
+
+def test_the_controls_do_not_depend_on_confidence():
+    model, x, y = linear_problem(classes=2)
+    threat, exact = Threat("linf", 0.02), model.exactly_robust(x, y, 0.02)
+    model.weight.data *= 1e4
+    assert 0 < exact.sum() < len(y)
+    assert torch.equal(model(MarginPGD()(Target(model), x, y, threat)).argmax(1) == y, exact)
+    members = [model, Linear(2, seed=1)]
+    torch.testing.assert_close(MeanLogits(Ensemble(members))(x), (members[0](x) + members[1](x)) / 2)
