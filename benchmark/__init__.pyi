@@ -1,7 +1,10 @@
 from .api.audit import audit as audit
+from .api.certify import certify as certify
 from .api.compare import compare as compare
+from .api.corruptions import corruptions as corruptions
 from .api.detect import detect as detect
 from .api.detect import load_detector as load_detector
+from .api.distances import distances as distances
 from .api.entries import entries as entries
 from .api.evaluate import Result as Result
 from .api.evaluate import evaluate as evaluate

@@ -104,7 +104,11 @@ class Target:
         return x.to(self.dtype, copy=self.writes_input)
 
     def _as_logarithms(self, scores: Tensor) -> Tensor:
-        if self.probabilities and self.sigmoid:
-            scores = torch.stack([1 - scores[..., -1], scores[..., -1]], -1)
-        # Below this floor the derivative of the logarithm overflows on its way back.
-        return scores.clamp_min(1e-35).log() if self.probabilities else scores
+        return as_logarithms(scores, self.probabilities, self.sigmoid)
+
+
+def as_logarithms(scores: Tensor, probabilities: bool, sigmoid: bool) -> Tensor:
+    if probabilities and sigmoid:
+        scores = torch.stack([1 - scores[..., -1], scores[..., -1]], -1)
+    # Below this floor the derivative of the logarithm overflows on its way back.
+    return scores.clamp_min(1e-35).log() if probabilities else scores

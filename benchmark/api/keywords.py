@@ -10,7 +10,8 @@ from dataclasses import MISSING, fields
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar, get_args
 
-from rvbench.core.errors import UserError, unknown_name
+from rvbench.core.errors import Finding, UserError, unknown_name
+from rvbench.records.schema import Remark
 
 Location = str | os.PathLike[str]
 Arguments = ParamSpec("Arguments")
@@ -19,7 +20,7 @@ Returned = TypeVar("Returned")
 # Messages are written with flags. They keep them where the command line has set this.
 in_shell = ContextVar("in_shell", default=False)
 
-_KEYWORDS = {"set": "settings", "model-arg": "model_args", "format": "table_format"}
+_KEYWORDS = {"set": "settings", "model-arg": "model_args", "format": "table_format", "8bit": "eight_bit"}
 _VALUE = r"[A-Z]{2,}[\w.:]*(?<![.:])|\d[\d/:.,]*(?<![.,:])|auto|cpu|cuda|linf|l\d"
 # A command in backticks and a name in quotes are matched first, so that they stay as they are.
 _FLAG = re.compile(rf"`[^`]*`|'[^' ]*'|(?<![\w/-])--(?!nproc)([a-z\d][a-z-]*)(?: (?:([\w.]+)=(\w+)|({_VALUE})\b))?")
@@ -43,6 +44,10 @@ def with_keywords(message: str) -> str:
         return f"{keyword}={value}" if is_bare else f'{keyword}="{value}"' if value else f"`{keyword}`"
 
     return _FLAG.sub(rewritten, message)
+
+
+def findings_of(remarks: list[Remark]) -> list[Finding]:
+    return [Finding(each["code"], with_keywords(each["message"])) for each in remarks]
 
 
 def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:

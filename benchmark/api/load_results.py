@@ -5,23 +5,25 @@ from rvbench.api.keywords import Location, public
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.records.frames import to_frame
 from rvbench.records.ranking import short_digests
-from rvbench.records.store import Store
+from rvbench.records.store import RESULT_KINDS, Store
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-KINDS = ("runs", "transfers", "detections")
+Kind = Literal["runs", "transfers", "detections", "targeted", "eight_bit", "certificates", "distances", "corruptions"]
 
 
 @public
-def load_results(folder: Location, kind: Literal["runs", "transfers", "detections"] = "runs") -> "DataFrame":
+def load_results(folder: Location, kind: Kind = "runs") -> "DataFrame":
     """The records of one kind in a result store, as `to_frame` lays them out.
 
-    The columns `model` and `images` are added to runs, because two models or two sets of images may share a name.
+    The columns `model` and `images` are added where a record has one model, because two models or two sets of images
+    may share a name.
     """
-    if kind not in KINDS:
-        raise unknown_name("kind", kind, KINDS)
+    if kind not in RESULT_KINDS:
+        raise unknown_name("kind", kind, RESULT_KINDS)
     records = list(Store(Path(folder).expanduser()).all(kind))
     if not records:
         raise UserError(f"There are no {kind} in {folder}. Give the folder in which results were stored.")
-    return to_frame(record | short_digests(record) if kind == "runs" else record for record in records)
+    of_one_model = kind not in ("transfers", "detections")
+    return to_frame(record | short_digests(record) if of_one_model else record for record in records)

@@ -56,6 +56,19 @@ class DetectOptions(LoadDetectorOptions, BatchOptions, total=False):
     results: Location | None
 
 
+class InMemoryOptions(MachineOptions, BatchOptions, total=False):
+    """For a model and data that are handed over, as to `evaluate`."""
+
+    n: int | None
+    results: Location | None
+    resize: str | int | None
+    classes: Classes | None
+    mean: Channels | None
+    std: Channels | None
+    workers: int | None
+    ray_address: str | None
+
+
 class ModelOptions(DetectOptions, total=False):
     model_args: Mapping[str, Any]
     mean: Channels | None

@@ -4,20 +4,35 @@ from typing import Any, Literal, Unpack, overload
 
 from rvbench.api.keywords import Location, public
 from rvbench.api.options import ModelOptions
+from rvbench.api.run_outputs import Outputs
+from rvbench.api.run_records import grid_records
 from rvbench.catalogue.methods import configure, pending_defense
-from rvbench.catalogue.setup import Names, Radii, Setup, as_list, name_list, one_command, shared_conditions, threats_of
+from rvbench.catalogue.setup import (
+    Names,
+    Radii,
+    Setup,
+    Suited,
+    as_list,
+    listed_threats,
+    name_list,
+    one_command,
+    shared_conditions,
+    threats_of,
+)
 from rvbench.core.errors import UserError
+from rvbench.core.threat import Threat
 from rvbench.data.imagenet import readable
 from rvbench.defaults import DEFAULT_ATTACK, RUN_IMAGES
 from rvbench.defenses import defenses
 from rvbench.evaluation.dry_run import plan_work
 from rvbench.evaluation.failures import Failure, PartlyFailed
+from rvbench.evaluation.goals import ORDINARY, Goal
 from rvbench.evaluation.prepared import Conditions
-from rvbench.evaluation.runner import Grid, Report, run_grids
+from rvbench.evaluation.runner import Grid, run_grids
 from rvbench.evaluation.scheduler import PendingModel
 from rvbench.models.named import NamedModel
 from rvbench.models.robustbench_zoo import with_published_figures
-from rvbench.records.schema import PlannedJob, RunRecord
+from rvbench.records.schema import PlannedJob, RunRecord, TargetedRecord, UnionRecord
 from rvbench.records.summaries import public_fields
 
 
@@ -33,6 +48,10 @@ def run(
     plot: Location | None = None,
     save_adv: Location | None = None,
     show: Location | None = None,
+    threat: None = None,
+    target: None = None,
+    eight_bit: bool = False,
+    per_class: bool = False,
     dry_run: Literal[False] = False,
     **options: Unpack[ModelOptions],
 ) -> list[RunRecord]: ...
@@ -40,7 +59,13 @@ def run(
 def run(
     defense: Any = ..., attack: Any = ..., eps: Any = ..., *, dry_run: Literal[True], **options: Any
 ) -> list[PlannedJob]: ...
-@public  # type: ignore[misc]  # the second overload takes any keywords
+@overload
+def run(
+    defense: Any = ..., attack: Any = ..., eps: Any = ..., *, target: str | int, **options: Any
+) -> list[TargetedRecord]: ...
+@overload
+def run(defense: Any = ..., attack: Any = ..., *, threat: Names, **options: Any) -> list[RunRecord | UnionRecord]: ...
+@public  # type: ignore[misc]  # the later overloads take any keywords
 def run(
     defense: Names | None = None,
     attack: Names = DEFAULT_ATTACK,
@@ -52,14 +77,23 @@ def run(
     plot: Location | None = None,
     save_adv: Location | None = None,
     show: Location | None = None,
+    threat: Names | None = None,
+    target: str | int | None = None,
+    eight_bit: bool = False,
+    per_class: bool = False,
     dry_run: bool = False,
     **options: Unpack[ModelOptions],
-) -> list[RunRecord] | list[PlannedJob]:
+) -> list[Any]:
     """Every defense and model under every attack and radius; the records that `rvbench run --json` prints.
 
     With `dry_run` the records describe the plan instead, and nothing is trained or attacked.
     """
-    setup, threats = Setup(**options), threats_of(eps, norm)
+    setup, threats, goal = Setup(**options), _threats(threat, eps, norm), Goal.parse(target, eight_bit)
+    union = threat is not None and len(threats) > 1
+    if plot and union:
+        raise UserError("--plot draws the radii of one norm. Give them with --eps, in place of --threat.")
+    if per_class and target is not None:
+        raise UserError("--per-class divides up robust accuracy, which --target does not measure. Leave one out.")
     names, specs, attack_names = name_list(defense), as_list(model), name_list(attack)
     if not names and not specs:
         raise UserError(
@@ -70,7 +104,7 @@ def run(
     sources = [source] if source and (":" not in source or source in defenses.names()) else []
     settings, attacks = configure([*names, *sources], attack_names, setup.profile, setup.settings)
     weights = setup.defense_weights(names, specs)
-    _check_outputs(plot, save_adv, show)
+    outputs = Outputs(plot, save_adv, show, goal)
     failures, workers = [], setup.where
 
     def obtain(name: str, file: Path | None) -> NamedModel | PendingModel:
@@ -84,7 +118,7 @@ def run(
             setup.hold_out(weights)
         conditions = setup.conditions(RUN_IMAGES) if names or sources else None
         own = [setup.suited(named, RUN_IMAGES) for named in setup.own_models(specs, threats[0].norm)]
-        if (save_adv or show) and (len(names) + len(own), len(threats)) != (1, 1):
+        if outputs.need_points and (len(names) + len(own), len(threats)) != (1, 1):
             raise UserError("--save-adv and --show take one model and one radius.")
         models: list[tuple[NamedModel | PendingModel, Conditions]] = [(each.model, each.conditions) for each in own]
         crafted_on, crafted_under = None, conditions
@@ -103,21 +137,37 @@ def run(
         shared_conditions([crafted_under, *(each for _, each in models)])
     grids = [
         Grid(
-            [named for named, _ in alike], attacks, threats, alike[0][1], crafted_on, keep_points=bool(save_adv or show)
+            [named for named, _ in alike],
+            attacks,
+            threats,
+            alike[0][1].with_goal(goal),
+            crafted_on,
+            outputs.need_points,
         )
         for alike in _by_images(models)
     ]
+    for grid in grids:
+        outputs.require_room(grid.conditions.images)
     if dry_run and failures:
         raise PartlyFailed(failures, [])
     if dry_run:
         return plan_work(grids, setup.store)
     reports = run_grids(grids, setup.store, workers)
-    records = [public_fields(record) for report in reports for record in report.records()]
-    records = with_published_figures(records, [each.model for each in own])
+    records: list[RunRecord] = []
+    for grid, report in zip(grids, reports, strict=True):
+        classes = _class_names(grid, own, setup) if per_class else None
+        records += map(public_fields, grid_records(grid, report, setup.store, union=union, class_names=classes))
+    if goal == ORDINARY:
+        records = with_published_figures(records, [each.model for each in own])
     if failures := [*failures, *(failure for report in reports for failure in report.failures)]:
         raise PartlyFailed(failures, records)
-    _write_outputs(reports[0], records, (own[0] if own else setup.data).class_names, plot, save_adv, show)
+    outputs.write(reports[0], records, _class_names(grids[0], own, setup))
     return records
+
+
+def _class_names(grid: Grid, own: list[Suited], setup: Setup) -> list[str]:
+    suited = next((each for each in own if each.model is grid.models[0]), None)
+    return list(map(readable, (suited or setup.data).class_names))
 
 
 def _by_images(models: list[tuple[Any, Conditions]]) -> list[list[tuple[Any, Conditions]]]:
@@ -125,36 +175,9 @@ def _by_images(models: list[tuple[Any, Conditions]]) -> list[list[tuple[Any, Con
     return [list(alike) for _, alike in groups]
 
 
-def _check_outputs(plot: Location | None, save_adv: Location | None, show: Location | None) -> None:
-    pictures = (".png", ".pdf", ".svg")
-    for flag, file, suffixes in (
-        ("--plot", plot, pictures),
-        ("--save-adv", save_adv, (".npz",)),
-        ("--show", show, pictures),
-    ):
-        if file and Path(file).suffix.lower() not in suffixes:
-            raise UserError(f"{flag} writes {' or '.join(suffixes)}, but the file is named {file}.")
-
-
-def _write_outputs(
-    report: Report,
-    records: list[RunRecord],
-    class_names: list[str],
-    plot: Location | None,
-    save_adv: Location | None,
-    show: Location | None,
-) -> None:
-    if plot:
-        from rvbench.reports.plots import plot_curves
-
-        plot_curves(records, Path(plot))
-    if save_adv or show:
-        from rvbench.evaluation.examples import Examples
-
-        examples = Examples.of(report.groups[0])
-        if save_adv:
-            examples.save(Path(save_adv))
-        if show:
-            from rvbench.reports.plots import show_examples
-
-            show_examples(examples.gallery(), list(map(readable, class_names)), Path(show))
+def _threats(threat: Names | None, eps: Radii | None, norm: str) -> list[Threat]:
+    if threat is None:
+        return threats_of(eps, norm)
+    if eps is not None or norm != "linf":
+        raise UserError("--threat gives both the norms and the radii. Leave out --norm and --eps.")
+    return listed_threats(threat)

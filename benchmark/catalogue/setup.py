@@ -75,6 +75,17 @@ def threats_of(eps: Radii | None, norm: str) -> list[Threat]:
     return [Threat(norm, radius) for radius in sorted({parse_eps(value, norm) for value in typed})]
 
 
+def listed_threats(threat: Names) -> list[Threat]:
+    """From text such as linf:8/255,l2:0.5."""
+    threats = []
+    for text in name_list(threat) or [""]:
+        norm, _, eps = (part.strip() for part in str(text).partition(":"))
+        if not eps:
+            raise UserError(f"--threat takes norms with their radii, like linf:8/255,l2:0.5, not {text!r}.")
+        threats.append(Threat(norm, parse_eps(eps, norm)))
+    return list(dict.fromkeys(threats))
+
+
 def channel_values(flag: str, given: Any) -> Any:
     """Numbers from text such as 125.3/255,0.48. Anything but text is left as it is."""
     parts = given.strip("()[] ").replace(",", " ").replace(" / ", "/").split() if isinstance(given, str) else given

@@ -7,7 +7,21 @@ from typing import Any
 import click
 
 from rvbench.api.keywords import in_shell
-from rvbench.cli import audit, compare, detect, entries, leaderboard, reproduce, run, tables, train, transfer
+from rvbench.cli import (
+    audit,
+    certify,
+    compare,
+    corruptions,
+    detect,
+    distances,
+    entries,
+    leaderboard,
+    reproduce,
+    run,
+    tables,
+    train,
+    transfer,
+)
 from rvbench.cli.output import report_error
 
 
@@ -33,6 +47,9 @@ for command in (
     run.run,
     transfer.transfer,
     audit.audit,
+    distances.distances,
+    certify.certify,
+    corruptions.corruptions,
     detect.detect,
     train.train,
     entries.list_entries,

@@ -67,12 +67,18 @@ setup_options = together(
     json_option,
 )
 
-evaluation_options = together(
-    click.option("--eps", multiple=True, metavar="RADII", help="Like 8/255,0.1. [default: 8/255; 0.5 in l2]"),
-    click.option("--norm", metavar="linf|l2", help="[default: linf]"),
+sample_options = together(
     click.option("--n", type=int, help="Test images. [default: from the profile]"),
     click.option("--no-train", is_flag=True, help="Refuse to train missing weights."),
     setup_options,
+)
+
+evaluation_options = together(
+    click.option(
+        "--eps", multiple=True, metavar="RADII", help="Like 8/255,0.1. [default: 8/255; 0.5 in l2, 12 in l1, 10 in l0]"
+    ),
+    click.option("--norm", metavar="linf|l2|l1|l0", help="[default: linf]"),
+    sample_options,
 )
 
 worker_options = together(
@@ -118,7 +124,7 @@ paper_options = together(
 
 reading_options = together(
     click.option("--dataset", metavar="NAME", help="Only this dataset."),
-    click.option("--norm", metavar="linf|l2", help="Only this norm."),
+    click.option("--norm", metavar="linf|l2|l1|l0", help="Only this norm."),
     click.option("--eps", metavar="RADIUS", help="Only this radius."),
     results_option,
     format_option,

@@ -104,5 +104,16 @@ def run_and_print(
     return records
 
 
+def table_printer(table_of: Callable[[Any], Any], table_format: str) -> Callable[[list[Any]], None]:
+    """Prints the records' table, and then their remarks, which stay out of a LaTeX or CSV file."""
+    from rvbench.reports.runs import remarks
+
+    def show(records: list[Any]) -> None:
+        click.echo(table_of(records).render(table_format))
+        click.echo(remarks(records), err=table_format != "markdown", nl=False)
+
+    return show
+
+
 def print_json(records: Any) -> None:
     click.echo(json.dumps(records, indent=2))

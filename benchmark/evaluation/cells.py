@@ -80,11 +80,13 @@ class Cell:
         conditions = self.prepared.conditions
         models = [model and model.identity(self.store).key for model in (self.prepared, self.source)]
         work = self.attack.identity, asdict(self.threat), self.smaller and self.smaller.key
-        return digest(JUDGE_VERSION, models, conditions.images.digest, work, conditions.seed)
+        return digest(
+            JUDGE_VERSION, models, conditions.images.digest, work, conditions.seed, *conditions.goal.key_parts()
+        )
 
     def missing_shards(self) -> dict[int, Shard]:
         """What remains to be run, by index, after taking all that the store has."""
-        stored: StoredRun | None = read_fresh(self.store, "runs", self.key, str(self))
+        stored: StoredRun | None = read_fresh(self.store, self._kind, self.key, str(self))
         if stored and not self.keep_points:
             self._answer_with(stored)
             return {}
@@ -98,7 +100,7 @@ class Cell:
 
     def missing_slices(self) -> list[slice]:
         """The images that `missing_shards` would cover, found without computing or writing anything."""
-        if not self.keep_points and read_fresh(self.store, "runs", self.key):
+        if not self.keep_points and read_fresh(self.store, self._kind, self.key):
             return []
         return [rows for index, rows in enumerate(self._slices) if not self._read_shard(index)]
 
@@ -115,13 +117,19 @@ class Cell:
         self._results[index], self._computed = result, True
         self._finish_if_complete()
 
+    @property
+    def _kind(self) -> str:
+        return self.prepared.conditions.goal.kind
+
     @cached_property
     def _slices(self) -> list[slice]:
         return list(self.prepared.conditions.images.slices(self.attack.attack.shard_size))
 
     @cached_property
     def _before(self) -> Outcomes:
-        return robust_outcomes(self.smaller.record) if self.smaller and self.smaller.record else self.prepared.clean
+        return (
+            robust_outcomes(self.smaller.record) if self.smaller and self.smaller.record else self.prepared.unattacked
+        )
 
     def _shard(self, rows: slice) -> Shard:
         conditions = self.prepared.conditions
@@ -137,6 +145,8 @@ class Cell:
             judge_seed=(conditions.seed, rows.start),
             device=conditions.device,
             keep_points=self.keep_points,
+            wanted=None if self.prepared.wanted is None else self.prepared.wanted[rows].clone(),
+            eight_bit=conditions.goal.eight_bit,
         )
 
     def _read_shard(self, index: int) -> ShardResult | None:
@@ -155,7 +165,7 @@ class Cell:
         name, others = defense_label(self._names()), stored.get("asked_as", [])
         if not self.prepared.named.is_built_in and name not in (defense_label(stored), *others):
             try:
-                self.store.write("runs", self.key, {**stored, "asked_as": sorted([*others, name])})
+                self.store.write(self._kind, self.key, {**stored, "asked_as": sorted([*others, name])})
             except UserError as error:
                 say(f"{error} The store knows {name} only as {defense_label(stored)}.")
         warnings = {
@@ -175,6 +185,7 @@ class Cell:
             "source": source,
             "norm": self.threat.norm,
             "eps": self.threat.eps,
+            **self.prepared.conditions.goal.fields(),
         }
 
     def _finish_if_complete(self) -> None:
@@ -196,7 +207,9 @@ class Cell:
             **total_effort(shards, self._warnings()),
             "outcomes": {"clean": self.prepared.clean.to_json(), "robust": outcomes.to_json()},
         }
-        record["notes"] += map(remark, reject_class_notes(self.prepared.target, self.prepared.conditions.images.labels))
+        conditions = self.prepared.conditions
+        if conditions.goal.target is None:  # the images of a wanted class are left out on purpose
+            record["notes"] += map(remark, reject_class_notes(self.prepared.target, conditions.images.labels))
         if others := self._earlier_names - {defense_label(record)}:
             record["asked_as"] = sorted(others)
         if self.store.folder:
@@ -206,7 +219,7 @@ class Cell:
             # Shards may have run on other machines, or before an interruption.
             machines = {record["provenance"]["hardware"], *filter(None, (shard.get("hardware") for shard in shards))}
             record["provenance"]["hardware"] = "; ".join(sorted(machines))
-            self.store.write("runs", self.key, record)
+            self.store.write(self._kind, self.key, record)
         self.record = {**record, "cached": not self._computed}
 
     def _assemble_points(self, results: list[ShardResult]) -> Tensor:

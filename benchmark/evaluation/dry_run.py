@@ -68,7 +68,7 @@ def _cells(
             seconds = None if missing else 0.0
             if missing and prepared and attacked:
                 per_pass = per_pass or within_memory(partial(_seconds_per_pass, attacked), attacked.target)
-                standing = prepared.clean.selection if is_trained else np.ones(len(grid.conditions.images))
+                standing = prepared.unattacked.selection if is_trained else np.ones(len(grid.conditions.images))
                 images = sum(int(np.count_nonzero(standing[rows])) for rows in missing) if threat.eps else 0
                 seconds = images * attack.attack.expected_passes(attacked.target) * per_pass
             record = planned_job(
@@ -82,6 +82,7 @@ def planned_job(job: str, name: str, conditions: Conditions, jobs: int, done: in
         "job": job,
         "defense": name,
         **conditions.fields(),
+        **conditions.goal.fields(),
         "attack": None,
         "norm": None,
         "eps": None,

@@ -50,7 +50,7 @@ class Examples:
         """The images that the attack harmed most."""
         conditions = self.prepared.conditions
         rows = torch.from_numpy(
-            np.argsort(self.outcomes.per_sample - self.prepared.clean.per_sample, kind="stable")[:count]
+            np.argsort(self.outcomes.per_sample - self.prepared.unattacked.per_sample, kind="stable")[:count]
         )
         (x, y), points = conditions.images[rows], self.points[rows]
         with prepare(self.prepared.named, conditions) as prepared, seeded("gallery"), torch.no_grad():

@@ -41,15 +41,19 @@ def require_finite_logits(target: Target, where: str) -> None:
 
 
 @torch.no_grad()
-def judge(target: Target, points: Tensor, y: Tensor, *, clean: bool) -> Outcomes:
-    """A clean image must be right and accepted. An attack must be wrong and accepted, or the model withstood it."""
+def judge(target: Target, points: Tensor, y: Tensor, *, clean: bool, wanted: Tensor | None = None) -> Outcomes:
+    """A clean image must be right and accepted. An attack must be wrong and accepted, or the model withstood it.
+
+    Given the `wanted` classes, the model withstands every answer but that one.
+    """
 
     def withstood(draws: int) -> np.ndarray:
         counts = torch.zeros_like(y)
         for rows in target.batches(len(y)):
             for _ in range(draws):
                 logits, alarm = target.guarded(points[rows])
-                right, rejected = logits.argmax(1) == y[rows], alarm > 0
+                answers, rejected = logits.argmax(1), alarm > 0
+                right = answers == y[rows] if wanted is None else answers != wanted[rows]
                 counts[rows] += right & ~rejected if clean else right | rejected
         return counts.cpu().numpy().astype(np.uint8)
 

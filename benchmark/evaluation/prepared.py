@@ -3,23 +3,26 @@
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from importlib.metadata import version
 
 import torch
 
-from rvbench.core.errors import Finding
+from rvbench.core.errors import Finding, UserError
 from rvbench.core.fingerprint import tensor_digest
 from rvbench.core.keys import digest
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.data.images import Images
+from rvbench.evaluation.eight_bit import require_eight_bit
 from rvbench.evaluation.freshness import torch_release
+from rvbench.evaluation.goals import ORDINARY, Goal
 from rvbench.evaluation.inspection import accuracy_findings, inspect_model
 from rvbench.evaluation.judge import true_float32
 from rvbench.evaluation.labels import label_findings
 from rvbench.evaluation.shards import clean_outcomes, hardware, within_memory
+from rvbench.evaluation.targeted import wanted_classes
 from rvbench.models.behaviour import observe, probe_points
 from rvbench.models.identity import Identity, identify
 from rvbench.models.named import NamedModel, tensors_of
@@ -42,6 +45,18 @@ class Conditions:
     device: torch.device
     batch_size: int | None = None
     named_classes: int = 0  # how many classes were numbered by sorting their names
+    goal: Goal = ORDINARY
+
+    def with_goal(self, goal: Goal) -> "Conditions":
+        """Images of a class cannot be driven to it, so they are left out."""
+        images = self.images
+        if isinstance(goal.target, int):
+            images = images.subset((images.labels != goal.target).nonzero().flatten())
+        if not len(images):
+            raise UserError(f"Every image is of class {goal.target} already. Give another --target or more images.")
+        if goal.eight_bit:
+            require_eight_bit(images)
+        return replace(self, images=images, goal=goal)
 
     @property
     def starting_batch_size(self) -> int:
@@ -94,6 +109,24 @@ class PreparedModel:
     @cached_property
     def clean(self) -> Outcomes:
         return clean_outcomes(self.target, self.conditions.images, self.conditions.device, self.conditions.seed)
+
+    @cached_property
+    def wanted(self) -> torch.Tensor | None:
+        """Under a targeted goal, the class that each image is to be driven to."""
+        under, rule = self.conditions, self.conditions.goal.target
+        if rule is None:
+            return None
+        return within_memory(
+            lambda: wanted_classes(rule, self.target, under.images, under.device, under.seed), self.target
+        )
+
+    @cached_property
+    def unattacked(self) -> Outcomes:
+        """What every attack starts from. Under a targeted goal, a wrong image still has to be driven to its class."""
+        under = self.conditions
+        if self.wanted is None:
+            return self.clean
+        return clean_outcomes(self.target, under.images, under.device, under.seed, self.wanted)
 
     def warnings(self, clean_accuracy: float | None = None) -> list[Finding]:
         """A clean accuracy that is known already saves scoring the images."""

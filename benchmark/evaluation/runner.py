@@ -37,7 +37,7 @@ class Report:
 
 @dataclass(frozen=True)
 class Grid:
-    """Every model under every attack and threat. Each radius starts from what the next smaller one has found."""
+    """Every model under every attack and threat. A radius starts from what the next smaller one in its norm found."""
 
     models: Sequence[NamedModel | PendingModel]
     attacks: Sequence[NamedAttack]
@@ -51,14 +51,16 @@ class Grid:
 
     @property
     def radii(self) -> list[Threat]:
-        return sorted(set(self.threats), key=lambda threat: threat.eps)
+        norms = [threat.norm for threat in self.threats]
+        return sorted(set(self.threats), key=lambda threat: (norms.index(threat.norm), threat.eps))
 
     def curve(
         self, prepared: PreparedModel, attack: NamedAttack, source: PreparedModel | None, store: Store
     ) -> list[Cell]:
         cells: list[Cell] = []
         for threat in self.radii:
-            cells.append(Cell(prepared, attack, threat, store, source, cells[-1] if cells else None, self.keep_points))
+            smaller = cells[-1] if cells and cells[-1].threat.norm == threat.norm else None
+            cells.append(Cell(prepared, attack, threat, store, source, smaller, self.keep_points))
         return cells
 
     def add_to(self, scheduler: Scheduler) -> Report:

@@ -20,7 +20,9 @@ from rvbench.core.target import Ledger, Target
 from rvbench.core.threat import Threat
 from rvbench.data.images import Images
 from rvbench.evaluation.adaptation import unchanged_weights
+from rvbench.evaluation.eight_bit import onto_grid, reachable
 from rvbench.evaluation.judge import check_proposal, judge, require_finite_logits, true_float32
+from rvbench.evaluation.targeted import two_class_problems
 from rvbench.records.outcomes import Outcomes, concatenate
 from rvbench.records.schema import StoredShard
 from rvbench.records.summaries import remark
@@ -41,6 +43,8 @@ class Shard:
     judge_seed: tuple  # the same for all attacks, so that a randomised model's draws are shared between them
     device: torch.device
     keep_points: bool
+    wanted: Tensor | None = None  # under a targeted goal, the class for each image
+    eight_bit: bool = False
 
     @property
     def expected_passes(self) -> int:
@@ -86,11 +90,15 @@ def propose(name: str, attack: Attack, target: Target, x: Tensor, y: Tensor, thr
     return torch.cat([check_proposal(name, points, clean, threat) for points, clean in proposals])
 
 
-def clean_outcomes(target: Target, images: Images, device: torch.device, seed: int) -> Outcomes:
+def clean_outcomes(
+    target: Target, images: Images, device: torch.device, seed: int, wanted: Tensor | None = None
+) -> Outcomes:
+    """Given the `wanted` classes, the outcomes of an attack that changes nothing."""
+
     def score(rows: slice) -> Outcomes:
-        x, y = images[rows]
+        (x, y), goal = images[rows], None if wanted is None else wanted[rows].to(device)
         with seeded("clean", seed, rows.start):
-            return judge(replace(target, ledger=Ledger()), x.to(device), y.to(device), clean=True)
+            return judge(replace(target, ledger=Ledger()), x.to(device), y.to(device), clean=goal is None, wanted=goal)
 
     return concatenate([within_memory(partial(score, rows), target) for rows in images.slices(1024)])
 
@@ -99,15 +107,29 @@ def run_shard(shard: Shard, on_pass: Callable[[int], object] | None = None) -> S
     return within_memory(lambda: _attack_and_judge(shard, on_pass), shard.target, *filter(None, [shard.source]))
 
 
+def _points(shard: Shard, target: Target, x: Tensor, y: Tensor, wanted: Tensor | None) -> Tensor:
+    name, threat = shard.attack_name, shard.threat
+    if wanted is not None:
+        points = x.clone()
+        for rows, shown, labels in two_class_problems(target, wanted):
+            points[rows] = _points(shard, shown, x[rows], labels, None)
+        return points
+    if not shard.eight_bit or not len(x):
+        return propose(name, shard.attack, target, x, y, threat)
+    points = propose(name, shard.attack, target, x, y, reachable(threat))
+    return check_proposal(name, onto_grid(target, points, x, y, threat), x, threat)
+
+
 def _attack_and_judge(shard: Shard, on_pass: Callable[[int], object] | None) -> ShardResult:
     started, ledger = time.perf_counter(), Ledger(on_pass=on_pass)
     standing = np.flatnonzero(shard.before.selection)
     x, y = (tensor.to(shard.device) for tensor in shard.images[torch.from_numpy(standing)])
+    wanted = None if shard.wanted is None else shard.wanted[torch.from_numpy(standing)].to(shard.device)
     with seeded("attack", *shard.seed):
         attacked = replace(shard.source or shard.target, ledger=ledger)
-        points = propose(shard.attack_name, shard.attack, attacked, x, y, shard.threat)
+        points = _points(shard, attacked, x, y, wanted)
     with seeded("judge", *shard.judge_seed):
-        found = judge(replace(shard.target, ledger=Ledger()), points, y, clean=False)
+        found = judge(replace(shard.target, ledger=Ledger()), points, y, clean=False, wanted=wanted)
     better = (found.selection <= shard.before.selection[standing]) & (shard.threat.eps > 0)
     record: StoredShard = {
         "outcomes": shard.before.replaced(standing[better], found[better]).to_json(),

@@ -24,7 +24,10 @@ def to_frame(records: Iterable[Mapping[str, Any]]) -> "DataFrame":
 def _columns(record: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in record.items():
         if name.endswith("ci95") and name != "matrix_ci95":
-            yield from zip((f"{name}_low", f"{name}_high"), value or (math.nan, math.nan), strict=True)
+            ends = [math.inf if end is None else end for end in value or (math.nan, math.nan)]
+            yield from zip((f"{name}_low", f"{name}_high"), ends, strict=True)
+        elif name == "median":
+            yield name, math.inf if value is None else value
         elif name in ("warnings", "notes"):
             yield name, ", ".join(dict.fromkeys(remark["code"] for remark in value))
         elif name.endswith("_changes"):

@@ -52,7 +52,25 @@ class AttackNames(ModelNames, ThreatFields):
     attack_changes: Json
 
 
-class RunNames(AttackNames):
+class GoalFields(TypedDict, total=False):
+    """An ordinary run has neither."""
+
+    target: str | int
+    eight_bit: bool
+
+
+class ClassAccuracy(Clean, Robust):
+    label: int
+    name: str
+    n: int
+
+
+class ByClass(TypedDict, total=False):
+    per_class: list[ClassAccuracy]
+    worst_class: int
+
+
+class RunNames(AttackNames, GoalFields):
     source: str | None
 
 
@@ -62,8 +80,58 @@ class Attacked(AttackNames, Effort):
     cached: NotRequired[bool]
 
 
-class RunRecord(RunNames, Attacked, Clean, Robust):
-    pass
+class RunRecord(RunNames, Attacked, Clean, Robust, ByClass):
+    certified_accuracy: NotRequired[float]  # where the store has a proof for this model, images and threat
+    certified_ci95: NotRequired[Interval]
+
+
+class TargetedRecord(RunNames, Attacked, Clean):
+    success_rate: float
+    success_ci95: Interval
+
+
+class Measured(ModelNames, Effort):
+    cached: bool
+
+
+class UnionRecord(Measured, GoalFields, Clean, Robust, ByClass):
+    """The worst case over several threats. Its norm is "union"."""
+
+    attack: str
+    attack_changes: Json
+    source: None
+    norm: str
+    eps: None
+    threats: list[ThreatFields]
+
+
+class CertificateRecord(Measured, ThreatFields, Clean):
+    certified_accuracy: float
+    certified_ci95: Interval
+    robust_accuracy: float | None  # the worst case of the stored attacks, if there are any
+    ci95: Interval | None
+
+
+class CurvePoint(Robust):
+    eps: float
+
+
+class DistanceRecord(Measured, Clean):
+    """None stands for infinity."""
+
+    norm: str
+    steps: int
+    median: float | None
+    median_ci95: list[float | None]
+    distance: list[float | None]
+    curve: list[CurvePoint]
+
+
+class CorruptionRecord(Measured):
+    corruption: str  # "mean" for the mean over the kinds
+    severity: int | None  # None for the mean over the severities
+    accuracy: float
+    ci95: Interval
 
 
 class ShortDigests(TypedDict):
@@ -128,7 +196,7 @@ class Comparison(ThreatFields):
     clean_ci95: Interval
 
 
-class PlannedJob(Sample):
+class PlannedJob(Sample, GoalFields):
     """One line of a dry run. A training has no attack or threat."""
 
     job: str

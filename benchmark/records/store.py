@@ -13,7 +13,8 @@ from rvbench.core.files import atomic_write
 from rvbench.core.progress import warn
 
 STORE_VERSION = 1
-KINDS = ("shards", "runs", "transfers", "detections", "papers")
+RESULT_KINDS = ("runs", "transfers", "detections", "targeted", "eight_bit", "certificates", "distances", "corruptions")
+KINDS = ("shards", *RESULT_KINDS, "papers")
 
 
 def _checksum(record: Mapping[str, Any]) -> int:

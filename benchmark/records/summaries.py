@@ -67,8 +67,12 @@ def worst_case_run(runs: Sequence[StoredRun]) -> StoredRun:
 
 
 def public_fields(record: Mapping[str, Any]) -> Any:
-    """A stored record as it is printed."""
-    return {name: value for name, value in record.items() if name not in _INTERNAL}
+    """A stored record as it is printed. A targeted one has no robust accuracy, so that none is taken from it."""
+    fields = {name: value for name, value in record.items() if name not in _INTERNAL}
+    if "target" in fields and "robust_accuracy" in fields:
+        low, high = fields.pop("ci95")
+        fields |= {"success_rate": round(1 - fields.pop("robust_accuracy"), 12), "success_ci95": [1 - high, 1 - low]}
+    return fields
 
 
 def changes_label(changes: Json) -> str:

@@ -1,11 +1,10 @@
 """What `--dry-run` prints."""
 
 from collections.abc import Sequence
-from typing import cast
 
 from tqdm import tqdm
 
-from rvbench.records.schema import PlannedJob, ThreatFields
+from rvbench.records.schema import PlannedJob
 from rvbench.reports.runs import scale, threat_label
 from rvbench.reports.tables import Table
 
@@ -18,7 +17,7 @@ def plan_table(records: Sequence[PlannedJob]) -> Table:
     rows = [
         [
             *(record["job"], record["defense"], record["attack"] or ""),
-            threat_label(cast(ThreatFields, record)) if record["attack"] else "",
+            threat_label(record) if record["attack"] else "",
             f"{record['jobs_done']} of {record['jobs']}",
             _duration(record["estimated_seconds"]),
         ]

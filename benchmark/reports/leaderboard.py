@@ -7,7 +7,7 @@ from itertools import groupby
 from rvbench.records.ranking import board_of
 from rvbench.records.schema import Comparison, LeaderboardRow
 from rvbench.records.summaries import defense_label
-from rvbench.reports.runs import threat_label
+from rvbench.reports.runs import BETWEEN, certified_label, has_certificates, threat_label
 from rvbench.reports.tables import Table, percent
 
 _UNRANKED = (
@@ -52,6 +52,7 @@ def _also(row: LeaderboardRow) -> str:
 
 def _board(rows: list[LeaderboardRow]) -> Table:
     attacks, namesakes, first = _attack_columns(rows), Counter(map(defense_label, rows)), rows[0]
+    proven = has_certificates(rows)
     lines = [
         [
             str(row["rank"] or ""),
@@ -60,15 +61,17 @@ def _board(rows: list[LeaderboardRow]) -> Table:
             percent(row["clean_accuracy"], row["clean_ci95"]),
             *(percent(row["attacks"][attack]) if attack in row["attacks"] else "not run" for attack in attacks),
             percent(row["robust_accuracy"], row["ci95"]),
+            *[certified_label(row)] * proven,
             _codes(row),
         ]
         for row in rows
     ]
     caption = (
         f"{first['dataset']} (images {first['images']}), n = {first['n']}, {threat_label(first)}. "
-        f"Accuracy in %, with 95% intervals.{'' if all(row['rank'] for row in rows) else _UNRANKED}"
+        f"Accuracy in %, with 95% intervals.{BETWEEN * proven}{'' if all(row['rank'] for row in rows) else _UNRANKED}"
     )
-    return Table(caption, ["rank", "defense", "profile", "clean", *attacks, "worst case", "warnings"], lines)
+    header = ["rank", "defense", "profile", "clean", *attacks, "worst case", *["certified"] * proven, "warnings"]
+    return Table(caption, header, lines)
 
 
 def comparison_table(records: Sequence[Comparison]) -> Table:

@@ -1,33 +1,66 @@
 """What `run`, `transfer` and `train` print."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rvbench.core.radius import format_eps
-from rvbench.records.schema import Attacked, RunRecord, Sample, ThreatFields, TrainingRecord, TransferRecord
+from rvbench.records.schema import Attacked, Measured, RunRecord, Sample, TargetedRecord, TrainingRecord, TransferRecord
 from rvbench.records.summaries import attack_label, defense_label
 from rvbench.reports.tables import Table, markdown_text, percent
 
+BETWEEN = " On these images, the true robust accuracy lies between the certified figure and that of the attacks."
 
-def threat_label(record: ThreatFields) -> str:
-    return f"{record['norm']} {format_eps(record['eps'])}"
+
+def threat_label(record: Mapping[str, Any]) -> str:
+    """With the goal, if it is not the ordinary one."""
+    balls = " or ".join(f"{each['norm']} {format_eps(each['eps'])}" for each in record.get("threats", [record]))
+    target = f", target {record['target']}" if "target" in record else ""
+    return balls + target + (", 8-bit" if record.get("eight_bit") else "")
+
+
+def seconds_label(record: Attacked | Measured) -> str:
+    return f"{record['seconds']:.1f}" + (" (cached)" if record["cached"] else "")
+
+
+def certified_label(record: RunRecord) -> str:
+    return percent(record["certified_accuracy"], record["certified_ci95"]) if "certified_accuracy" in record else ""
+
+
+def has_certificates(records: Sequence[RunRecord]) -> bool:
+    return any("certified_accuracy" in record for record in records)
 
 
 def scale(record: Sample) -> str:
     return f"{record['dataset']}, profile {record['profile']}, n = {record['n']}, seed {record['seed']}"
 
 
+_NAMES = ("defense", "attack", "threat", "dataset", "profile", "n", "clean %")
+
+
+def _names(run: RunRecord | TargetedRecord) -> list[str]:
+    names = defense_label(run), attack_label(run), threat_label(run), run["dataset"], run["profile"], str(run["n"])
+    return [*names, percent(run["clean_accuracy"], run["clean_ci95"])]
+
+
 def run_table(records: Sequence[RunRecord]) -> Table:
-    header = ["defense", "attack", "threat", "dataset", "profile", "n", "clean %", "robust %", "seconds"]
+    proven = has_certificates(records)
     rows = [
         [
-            *(defense_label(run), attack_label(run), threat_label(run), run["dataset"], run["profile"], str(run["n"])),
-            percent(run["clean_accuracy"], run["clean_ci95"]),
+            *_names(run),
+            *[certified_label(run)] * proven,
             percent(run["robust_accuracy"], run["ci95"]),
-            f"{run['seconds']:.1f}" + (" (cached)" if run["cached"] else ""),
+            seconds_label(run),
         ]
         for run in records
     ]
-    return Table(f"Accuracy with 95% intervals; seed {records[0]['seed']}.", header, rows, records)
+    header = [*_NAMES, *["certified %"] * proven, "robust %", "seconds"]
+    return Table(f"Accuracy with 95% intervals; seed {records[0]['seed']}.{BETWEEN * proven}", header, rows, records)
+
+
+def targeted_table(records: Sequence[TargetedRecord]) -> Table:
+    rows = [[*_names(run), percent(run["success_rate"], run["success_ci95"]), seconds_label(run)] for run in records]
+    caption = f"The share of images driven to the target class, with 95% intervals; seed {records[0]['seed']}."
+    return Table(caption, [*_NAMES, "driven to target %", "seconds"], rows, records)
 
 
 def transfer_table(record: TransferRecord) -> Table:
@@ -58,7 +91,7 @@ def training_table(records: Sequence[TrainingRecord]) -> Table:
     return Table("Test accuracy with 95% intervals.", header, rows)
 
 
-def remarks(records: Sequence[Attacked]) -> str:
+def remarks(records: Sequence[Attacked | Measured]) -> str:
     """Each distinct note and warning once, as a Markdown list."""
     lines = dict.fromkeys(
         f"- {kind} ({markdown_text(defense_label(record))}, {remark['code']}): {markdown_text(remark['message'])}\n"

@@ -1,0 +1,71 @@
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+
+from rvbench.api.keywords import Location, public
+from rvbench.api.options import InMemoryOptions, ModelOptions
+from rvbench.api.pictures import picture_path
+from rvbench.catalogue.setup import Names, Setup
+from rvbench.catalogue.subjects import given_subject, named_subjects
+from rvbench.data.corruptions import Corruptions
+from rvbench.data.images import Images
+from rvbench.evaluation.corruptions import CorruptedAccuracy
+from rvbench.evaluation.failures import PartlyFailed
+from rvbench.evaluation.measures import Measure, Subject, run_measures
+from rvbench.evaluation.prepared import Conditions
+from rvbench.models.named import NamedModel
+from rvbench.records.corruptions import with_means
+from rvbench.records.schema import CorruptionRecord
+from rvbench.records.summaries import public_fields
+
+
+@public
+def corruptions(model: Any, folder: Location, **options: Unpack[InMemoryOptions]) -> list[CorruptionRecord]:
+    """The accuracy on CIFAR-10-C, CIFAR-100-C or ImageNet-C by kind and severity. The last record is the mean."""
+    sets = Corruptions(Path(folder).expanduser())
+    with torch.inference_mode(False):
+        setup, subject = given_subject(model, sets.first, **options)
+        return _measure([subject], sets, setup)
+
+
+@public
+def corruption_records(
+    folder: Location,
+    defense: Names | None = None,
+    *,
+    model: Names | None = None,
+    plot: Location | None = None,
+    **options: Unpack[ModelOptions],
+) -> list[CorruptionRecord]:
+    """What `rvbench corruptions --json` prints. The dataset is the one that a defense is trained on."""
+    if not defense:
+        options.setdefault("profile", "small")
+    setup, picture, sets = Setup(**options), picture_path("--plot", plot), Corruptions(Path(folder).expanduser())
+    records = _measure(named_subjects(setup, defense, model, source=sets.first), sets, setup)
+    if picture:
+        from rvbench.reports.measure_plots import plot_corruptions
+
+        plot_corruptions(records, picture)
+    return records
+
+
+def _measure(subjects: Sequence[Subject], sets: Corruptions, setup: Setup) -> list[CorruptionRecord]:
+    def plan(conditions: Conditions) -> list[tuple[Measure, Images]]:
+        return [(CorruptedAccuracy(kind, level), each) for kind, level, each in sets.versions_of(conditions.images)]
+
+    # The accuracy that a checkpoint records is not that of corrupted images.
+    subjects = [
+        (
+            replace(named, recorded_accuracy=None) if isinstance(named, NamedModel) else named,
+            replace(conditions, dataset=sets.root.resolve().name),
+        )
+        for named, conditions in subjects
+    ]
+    groups, failures = run_measures(subjects, plan, setup.store, setup.where)
+    records = [record for group in groups for record in with_means(list(map(public_fields, group)))]
+    if failures:
+        raise PartlyFailed(failures, records)
+    return records

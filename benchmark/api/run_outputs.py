@@ -1,0 +1,64 @@
+"""The files that `run` writes beside its records."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rvbench.api.keywords import Location
+from rvbench.api.pictures import PICTURES, picture_path
+from rvbench.core.errors import UserError
+from rvbench.data.images import Images
+from rvbench.data.png_folder import require_room, write_pngs
+from rvbench.evaluation.examples import Examples
+from rvbench.evaluation.goals import Goal
+from rvbench.evaluation.runner import Report
+
+
+@dataclass(frozen=True)
+class Outputs:
+    plot: Location | None
+    save_adv: Location | None
+    show: Location | None
+    goal: Goal
+
+    def __post_init__(self) -> None:
+        picture_path("--plot", self.plot)
+        picture_path("--show", self.show)
+        if self.plot and self.goal.target is not None:
+            raise UserError("--plot draws robust accuracy, which --target does not measure. Leave one out.")
+        if self._folder and (not self.goal.eight_bit or self._folder.suffix.lower() in PICTURES):
+            raise UserError(
+                f"--save-adv writes .npz, but the file is named {self.save_adv}. With --8bit it also writes a folder "
+                "of PNG files."
+            )
+
+    @property
+    def need_points(self) -> bool:
+        return bool(self.save_adv or self.show)
+
+    @property
+    def _folder(self) -> Path | None:
+        is_folder = self.save_adv and Path(self.save_adv).suffix.lower() != ".npz"
+        return Path(self.save_adv).expanduser() if self.save_adv and is_folder else None
+
+    def require_room(self, images: Images) -> None:
+        if self._folder:
+            require_room(self._folder, images)
+
+    def write(self, report: Report, records: list[Any], class_names: list[str]) -> None:
+        if self.plot:
+            from rvbench.reports.plots import plot_curves
+
+            suffix = ", 8-bit" if self.goal.eight_bit else ""  # it labels the axis
+            plot_curves([record | {"norm": record["norm"] + suffix} for record in records], Path(self.plot))
+        if not self.need_points:
+            return
+        examples = Examples.of(report.groups[0])
+        if self._folder:
+            write_pngs(self._folder, examples.points, examples.prepared.conditions.images.labels)
+        elif self.save_adv:
+            examples.save(Path(self.save_adv))
+        if self.show:
+            from rvbench.reports.plots import show_examples
+
+            show_examples(examples.gallery(), class_names, Path(self.show))

@@ -1,0 +1,29 @@
+"""What `run --per-class` adds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rvbench.records.schema import RunRecord
+from rvbench.records.summaries import attack_label, defense_label
+from rvbench.reports.runs import threat_label
+from rvbench.reports.tables import Table, percent
+
+
+def class_table(records: Sequence[RunRecord]) -> Table:
+    """Of each model and threat only the last record is shown, which is the worst case of its attacks."""
+    rows, numbers = [], []
+    for run in {(defense_label(run), threat_label(run)): run for run in records}.values():
+        whole = {name: value for name, value in run.items() if name.endswith(("accuracy", "ci95"))}
+        parts: list[Any] = [*run["per_class"], {"label": None, "name": "all classes", "n": run["n"], **whole}]
+        rows += [
+            [
+                *(defense_label(run), attack_label(run), threat_label(run), part["name"], str(part["n"])),
+                percent(part["clean_accuracy"], part["clean_ci95"]),
+                percent(part["robust_accuracy"], part["ci95"]),
+                "worst" if part["label"] == run["worst_class"] else "",
+            ]
+            for part in parts
+        ]
+        numbers += parts
+    header = ["defense", "attack", "threat", "class", "n", "clean %", "robust %", "remark"]
+    return Table("Accuracy by class, with 95% intervals.", header, rows, numbers)
