@@ -244,6 +244,7 @@ def test_medium_runs_what_its_budget_allows():
     assert {job.defense for job in jobs if job.attack in ("autoattack", "a3")} == {"mae_ens", "pgd_at"}
     assert {job.defense for job in jobs if job.dataset != "cifar10"} == {"mae_ens", "pgd_at", "fat"}
     assert {job.dataset for job in jobs} == {"cifar10", "cifar100"}
+    assert {paper.image_count(scale, job) for job in paper.exhibits["Figure 7"].jobs(scale)} == {256}
     assert len({dict(job.settings).get("mask_ratio") for job in jobs} - {None}) == 4
 
 
