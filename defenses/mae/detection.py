@@ -1,7 +1,6 @@
 """The settings and training of the guide and the detector, which `mae_ens` and `mae_det` share."""
 
 from dataclasses import replace
-from functools import partial
 from typing import ClassVar
 
 import torch
@@ -12,6 +11,7 @@ from rvbench.attacks.ll_fgsm import LeastLikelyFGSM
 from rvbench.core.errors import UserError
 from rvbench.core.method import Profiles
 from rvbench.core.radius import parse_eps
+from rvbench.core.threat import per_image
 from rvbench.defenses.base import Defense
 from rvbench.defenses.mae.detector import DetectorNetwork, MapInput, detection_labels
 from rvbench.defenses.mae.guide import Guide
@@ -44,8 +44,9 @@ class GuidedDetection(Defense):
     snn_weight: float = 0.15  # lambda of Eq. 6
     whiten: bool = False  # the patches that the detector reads
     detector_eps: float = 0.0  # radius of the detector's training examples; 0 is train_eps
+    detector_eps_range: bool = False  # each example's radius lies between detector_eps and train_eps instead
 
-    added_settings: ClassVar[tuple[str, ...]] = ("whiten", "detector_eps")
+    added_settings: ClassVar[tuple[str, ...]] = ("whiten", "detector_eps", "detector_eps_range")
     profiles: ClassVar[Profiles] = {
         "quick": {"batch_size": 64, "grid": 4, "heads": 2, "mlp_ratio": 2}
         | {"guide_width": 8, "guide_epochs": 8, "guide_lr": 4e-2}
@@ -54,7 +55,7 @@ class GuidedDetection(Defense):
         | {"guide_width": 16, "guide_epochs": 3, "guide_lr": 1e-2}
         | {"detector_width": 32, "detector_depth": 2, "detector_epochs": 2},
         "medium": WHITENED,
-        "paper": WHITENED,
+        "paper": WHITENED | {"detector_eps_range": True},
     }
 
     def __post_init__(self) -> None:
@@ -93,6 +94,14 @@ class GuidedDetection(Defense):
         """The batch followed by its least-likely one-step examples (Eq. 3)."""
         return torch.cat([x, self.craft(LeastLikelyFGSM(printed_sign=self.printed_sign), attacked, x, y)])
 
+    def detector_pairs(self, guide: Guide, x: Tensor, y: Tensor) -> Tensor:
+        if not self.detector_eps_range:
+            return replace(self, train_eps=self.detector_eps or self.train_eps).with_adversarial(guide, x, y)
+        # Log-uniform radii, because a detector that has met only faint perturbations lets strong ones pass.
+        smallest = self.detector_eps / self.train_eps if self.detector_eps and self.train_eps else 1.0
+        shares = per_image(smallest ** torch.rand(len(x), device=x.device))
+        return torch.cat([x, x.lerp(self.with_adversarial(guide, x, y)[len(x) :], shares).clamp(0, 1)])
+
     def detector_loss(self, detector: DetectorNetwork, guide: Guide, pairs: Tensor) -> Tensor:
         """Eq. 6, for clean images followed by their adversarial versions."""
         representations, labels = detector.representation(pairs, guide), detection_labels(len(pairs) // 2, pairs.device)
@@ -101,10 +110,8 @@ class GuidedDetection(Defense):
         return (1 - self.snn_weight) * error + self.snn_weight * entanglement
 
     def detection_stages(self, guide: Guide, detector: DetectorNetwork) -> list[Stage]:
-        pairs = partial(replace(self, train_eps=self.detector_eps or self.train_eps).with_adversarial, guide)
-
         def detection_accuracy(x: Tensor, y: Tensor) -> Tensor:
-            return detector(pairs(x, y), guide).argmax(1) == detection_labels(len(x), x.device)
+            return detector(self.detector_pairs(guide, x, y), guide).argmax(1) == detection_labels(len(x), x.device)
 
         return [
             Stage(
@@ -119,7 +126,7 @@ class GuidedDetection(Defense):
             Stage(
                 name="detector",
                 trains=detector,
-                loss=lambda batch: self.detector_loss(detector, guide, pairs(batch.x, batch.y)),
+                loss=lambda batch: self.detector_loss(detector, guide, self.detector_pairs(guide, batch.x, batch.y)),
                 epochs=self.detector_epochs,
                 batch_size=self.batch_size,
                 descent=self.descent(self.detector_lr, warmup=0.05),

@@ -66,8 +66,9 @@ class MaskedEnsembleDefense(WarmStart, GuidedDetection):
         | {"pretrain_epochs": 5, "pretrain_lr": 1e-2, "finetune_epochs": 2, "finetune_lr": 1e-2},
         "medium": {"batch_size": 64, "grid": 8, "heads": 3, "mlp_ratio": 4, "validate_after": 0.99}
         | {"guide_epochs": 20, "detector_width": 48, "detector_epochs": 10, "detector_lr": 2e-3}
+        | {"detector_eps_range": True}
         | {"encoder_width": 192, "encoder_depth": 12, "decoder_width": 96, "decoder_depth": 2}
-        | {"pretrain_target": "classifier", "pretrain_epochs": 6, "pretrain_lr": 1e-4, "finetune_epochs": 3},
+        | {"pretrain_target": "classifier", "pretrain_epochs": 4, "pretrain_lr": 1e-4, "finetune_epochs": 2},
         "paper": {"pretrain_target": "classifier"},
     }
 

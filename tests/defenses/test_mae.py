@@ -91,6 +91,12 @@ def test_the_detector_trains_at_its_own_radius(detector_eps, radius):
     assert (seen[0][4:] - x).abs().max().item() == pytest.approx(radius, abs=1e-6)
 
 
+def test_the_detectors_radii_may_span_a_range():
+    (defense, model), x = build(detector_eps=1 / 255, detector_eps_range=True), torch.rand(200, 1, 16, 16)
+    radii = 255 * defense.threat.distance(defense.detector_pairs(model.guide, x, torch.zeros(200).long())[200:], x)
+    assert radii.quantile(torch.tensor([0, 1 / 3, 2 / 3, 1])).tolist() == pytest.approx([1, 2, 4, 8], rel=0.2)
+
+
 def test_eq_9_contrastive_loss():
     z = torch.randn(8, 5)
 
