@@ -10,6 +10,8 @@ from .api.evaluate import Result as Result
 from .api.evaluate import evaluate as evaluate
 from .api.leaderboard import leaderboard as leaderboard
 from .api.load_results import load_results as load_results
+from .api.methods import get_attack as get_attack
+from .api.methods import get_defense as get_defense
 from .api.reproduce import reproduce as reproduce
 from .api.run import run as run
 from .api.tables import tables as tables

@@ -43,3 +43,11 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 1 << 30)
         libc.mallopt(mmap_threshold, 1 << 28)
+
+
+def gibibytes(device: torch.device) -> int:
+    """A GPU's memory, rounded down to a power of two. It is 4 where the GPU is another machine's."""
+    if not torch.cuda.is_available():
+        return 4
+    total = torch.cuda.get_device_properties(device).total_memory
+    return 1 << max(0, round(total / 2**30).bit_length() - 1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
 
 from typing_extensions import dataclass_transform
@@ -28,6 +28,7 @@ class Method:
     """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
+    _given: ClassVar[tuple[str, ...]]
 
     citation: ClassVar[str] = ""
     version: ClassVar[int] = 1  # raise it when behaviour changes, so that nothing stale is answered from a store
@@ -40,6 +41,11 @@ class Method:
         for name in cls.setting_names():
             if name in vars(cls) and name not in cls.__annotations__:
                 raise TypeError(f"{cls.__name__}.{name} needs a type annotation, or the inherited default would win.")
+
+    def __new__(cls, **given: Any) -> Self:
+        method = super().__new__(cls)
+        object.__setattr__(method, "_given", tuple(given))
+        return method
 
     @classmethod
     def setting_names(cls) -> list[str]:
@@ -65,10 +71,14 @@ class Method:
             if name not in cls.setting_names():
                 raise unknown_name("setting", name, cls.setting_names())
             values[name] = _convert(name, value, types[name])
-        return cls(**values)
+        return replace(cls(**values))  # so that every setting counts as given
 
     def settings(self) -> dict[str, Any]:
         return asdict(self)
+
+    def given_settings(self) -> dict[str, Any]:
+        """Those that were passed to the constructor, as opposed to defaults."""
+        return {name: getattr(self, name) for name in self._given}
 
     def keyed_settings(self) -> dict[str, Any]:
         """Without the added settings that are at their default, so that results from before them are still found."""

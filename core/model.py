@@ -50,7 +50,8 @@ class Guarded(nn.Module):
         return self.guarded(x)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.guarded(x)[0]
+        is_inherited = getattr(super().forward, "__func__", None) is not nn.Module.forward  # from a second base class
+        return super().forward(x) if is_inherited else self.guarded(x)[0]
 
 
 def log_mean_probability(member_logits: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """No registered method mixes tensors of the CPU with those of the device that it runs on."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from second_device import second_device
@@ -11,6 +13,7 @@ from helpers import linear_problem
 from rvbench.attacks import attacks
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
+from rvbench.data import Images
 from rvbench.defenses import defenses
 from rvbench.defenses.detectors import detectors
 from rvbench.defenses.detectors.fitting import DetectorRecipe
@@ -18,6 +21,7 @@ from rvbench.defenses.networks import network
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.training.data import Split
 from rvbench.defenses.training.trainer import Trainer
+from rvbench.evaluation.prepared import Conditions
 
 EFFORT = ("steps", "epochs", "restarts", "rounds", "queries", "trials", "draws")
 
@@ -113,3 +117,14 @@ def test_a_users_model_is_moved_and_handed_back(device):
     result = rvbench.evaluate(lambda x: net(x), (x, y), "fgsm", 0.02, device=device, results="store")
     assert torch.equal(result.robust, expected) and not result.warnings
     assert net.training and {each.device.index for each in (*net.parameters(), net[0].shift, linear.weight)} == {None}
+
+
+@pytest.mark.parametrize(
+    ("device", "gib", "batch", "shard"), [("cpu", 0, 5, 55), ("cuda", 15.8, 80, 445), ("cuda", 79.6, 320, 445)]
+)
+def test_batches_and_shards_of_large_images_follow_the_device(device, gib, batch, shard, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gib * 2**30))
+    images = Images(torch.zeros(1000, dtype=torch.int64), (3, 224, 224))
+    conditions = Conditions(images=images, dataset="", profile="", seed=0, device=torch.device(device))
+    assert (conditions.starting_batch_size, conditions.shard_slices(1024)[0].stop) == (batch, shard)

@@ -61,3 +61,13 @@ def test_a_stored_checkpoint_resumes(tmp_path):
     model = trainer.train()
     assert trainer.position.history[0] == first_epoch and len(trainer.position.history) == 2
     torch.testing.assert_close(model.head.weight, torch.load(SAMPLES / "checkpoint.pt")["model"]["head.weight"])
+
+
+def test_the_other_measures_open_whole():
+    folder = SAMPLES / "measures"
+    for kind in ("targeted", "eight_bit", "certificates", "distances", "corruptions"):
+        assert len(rvbench.load_results(folder, kind)) == len(list((folder / kind).glob("*.json"))) > 0
+    assert rvbench.load_results(folder, "distances")["median"].item() == pytest.approx(0.0183, abs=1e-4)
+    (row,) = rvbench.leaderboard(folder)
+    assert (row["name"], row["certified_accuracy"], row["robust_accuracy"]) == ("Sample", 0.125, 0.125)
+    assert [warning["code"] for warning in row["warnings"]] == ["binarization_failed"]

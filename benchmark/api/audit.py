@@ -1,78 +1,67 @@
-import math
-from dataclasses import replace
 from typing import Unpack
 
-from rvbench.api.keywords import public
+from rvbench.api.keywords import Location, public
 from rvbench.api.options import ModelOptions
-from rvbench.attacks.pgd import PGD
+from rvbench.api.pictures import picture_path
 from rvbench.catalogue.methods import configure, trained_defense
-from rvbench.catalogue.setup import Names, Radii, Setup, as_list, name_list, threats_of
+from rvbench.catalogue.setup import Methods, Models, Radii, Setup, as_list, name_list, threats_of
 from rvbench.core.errors import UserError
 from rvbench.core.norms import NORMS
-from rvbench.core.threat import Threat
 from rvbench.defaults import AUDIT_IMAGES
-from rvbench.evaluation.cells import NamedAttack
+from rvbench.evaluation.audit import Audit
 from rvbench.evaluation.failures import PartlyFailed
-from rvbench.evaluation.runner import Grid, run_grids
 from rvbench.models.robustbench_zoo import with_published_figures
-from rvbench.records.masking_checks import findings_across_radii
+from rvbench.records.certificates import with_certificates
+from rvbench.records.naming import Naming
 from rvbench.records.schema import RunRecord
-from rvbench.records.store import Store
-from rvbench.records.summaries import public_fields, remark, robust_outcomes
+from rvbench.records.summaries import public_fields
 
-_ATTACKS = ("fgsm", "pgd", "window_search", "imitation", "cascade")
-_LONG_PGD = NamedAttack("pgd_long", PGD(steps=100, step_size=0.1))
-_FAR_PGD = NamedAttack("pgd", PGD(steps=40, step_size=0.1))
+_ATTACKS = ("fgsm", "pgd", "window_search", "imitation", "cascade", "mora")
 
 
 @public
 def audit(
-    defense: Names | None = None,
+    defense: Methods | None = None,
     eps: Radii | None = None,
     *,
-    model: Names | None = None,
+    model: Models | None = None,
     norm: str = "linf",
+    nearest: int = 8,
+    plot: Location | None = None,
     **options: Unpack[ModelOptions],
 ) -> list[RunRecord]:
-    """Whether a figure can be believed. Records are as for `run`, and each `worst_case` has all findings."""
-    setup, threats, names = Setup(**options), threats_of(eps, norm), name_list(defense)
-    specs: list[str] = as_list(model)
-    if not names and not specs:
+    """Whether a figure can be believed. Records are as for `run`, and each `worst_case` has all findings.
+
+    AutoAttack runs on as many survivors as `nearest` says: those that came nearest to falling.
+    """
+    setup, threats, given, specs = Setup(**options), threats_of(eps, norm), name_list(defense), as_list(model)
+    if not given and not specs:
         raise UserError("Nothing to audit. Give --defense NAME (see `rvbench list defenses`) or --model FILE.py:NAME.")
-    settings, _ = configure(names, [], setup.profile, setup.settings)
-    attacks = configure([], _ATTACKS, setup.profile, {})[1]
-    attacks.insert(2, _LONG_PGD)
-    weights = setup.defense_weights(names, specs)
-    if names:
+    if NORMS[threats[0].norm].is_sparse:
+        raise UserError(f"The audit works in linf and l2, not in {threats[0].norm}. Audit the model in one of those.")
+    if nearest < 0:
+        raise UserError(f"--nearest is a number of images, so it cannot be {nearest}.")
+    settings, picture = configure(given, [], setup.profile, setup.settings)[0], picture_path("--plot", plot)
+    *attacks, mora = configure([], _ATTACKS, setup.profile, {})[1]
+    weights = setup.defense_weights(given, specs)
+    if given:
         setup.hold_out(weights)
     own = [setup.suited(named, AUDIT_IMAGES) for named in setup.own_models(specs, threats[0].norm)]
+    naming = Naming.of(setup.name, [*(each.model.name for each in own), *settings])
     models, device, train = [(each.model, each.conditions) for each in own], setup.torch_device, not setup.no_train
-    for name in names:
+    for name, values in settings.items():
         conditions = setup.conditions(AUDIT_IMAGES)
-        named = trained_defense(name, setup.data, setup.profile, settings[name], device, train=train, weights=weights)
+        named = trained_defense(name, setup.data, setup.profile, values, device, train=train, weights=weights)
         models.append((named, conditions))
     records: list[RunRecord] = []
     for named, conditions in models:
         for threat in threats:
-            grid = Grid([named], attacks, [threat], conditions)
-            # Separate grids, since a list of radii could never rise; and not stored, being no figures of the model.
-            far = [
-                replace(grid, attacks=[_FAR_PGD], threats=[wider]) for wider in _wider(threat, conditions.images.shape)
-            ]
-            reports = [*run_grids([grid], setup.store, setup.where), *run_grids(far, Store(None), setup.where)]
-            if failures := [failure for report in reports for failure in report.failures]:
+            runs, failures = Audit(attacks, mora, nearest, setup.store, setup.where).run(named, conditions, threat)
+            records += map(public_fields, naming.applied(with_certificates(runs, setup.store), setup.store))
+            if failures:
                 raise PartlyFailed(failures, records)
-            runs, *far_runs = (report.records() for report in reports)
-            ladder = [runs[1], *(run for (run,) in far_runs)]
-            if len(ladder) > 2:
-                signs = findings_across_radii({run["eps"]: robust_outcomes(run) for run in ladder})
-                runs[-1]["warnings"] += map(remark, signs)
-            records += map(public_fields, runs)
+    if picture:
+        from rvbench.reports.plots import plot_run_bars
+
+        plot_run_bars(records, picture)
     return with_published_figures(records, [each.model for each in own])
-
-
-def _wider(threat: Threat, shape: tuple[int, ...]) -> list[Threat]:
-    """A radius at which any classifier should be falling, and one that reaches every image."""
-    everything = NORMS[threat.norm].widest_eps(math.prod(shape))
-    wide = min(max(4 * threat.eps, 0.4 * everything), (threat.eps + everything) / 2)
-    return [Threat(threat.norm, eps) for eps in (wide, everything) if eps > threat.eps]

@@ -1,13 +1,19 @@
-from typing import cast
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Literal, get_args
 
 from rvbench.api.keywords import Location, public
-from rvbench.api.leaderboard import stored_rows
+from rvbench.api.leaderboard import matching, rows_of
 from rvbench.core.errors import UserError, unknown_name
-from rvbench.records.outcomes import Outcomes
+from rvbench.core.keys import digest
+from rvbench.records.comparisons import robust_comparison, transfer_comparison
+from rvbench.records.naming import with_stored_names
 from rvbench.records.ranking import board_of, row_names
-from rvbench.records.schema import Comparison, Json, RankedRow
-from rvbench.records.statistics import paired_difference
-from rvbench.records.summaries import attack_label, defense_label, worst_case_run
+from rvbench.records.schema import Comparison
+from rvbench.records.store import Store
+from rvbench.records.summaries import attack_label, defense_label
+
+Measure = Literal["robust", "transfer", "all"]
 
 
 @public
@@ -19,16 +25,27 @@ def compare(
     dataset: str | None = None,
     norm: str | None = None,
     eps: str | float | None = None,
+    measure: Measure | None = None,
 ) -> list[Comparison]:
-    """First minus second, paired by image, wherever the store has both under the same attacks, images and threat."""
-    rows = stored_rows(results, dataset, norm, eps)
-    firsts, seconds = (_by_board(name, rows) for name in (first, second))
-    pairs = [(firsts[board], seconds[board]) for board in firsts if board in seconds]
-    records = [
-        _difference(one, other, _label(first, one), _label(second, other))
-        for one, other in pairs
-        if one["attacks"].keys() & other["attacks"].keys()
-    ]
+    """First minus second, paired by image, wherever the store has both under the same attacks, images and threat.
+
+    Without a `measure`, robust accuracy is compared or, where there is none to compare, transfer between members.
+    """
+    if measure not in (None, *get_args(Measure)):
+        raise unknown_name("measure", str(measure), get_args(Measure))
+    store = Store(Path(results).expanduser())
+    runs, transfers = matching(store, ("runs", "transfers"), dataset, norm, eps)
+    rows, transfers = rows_of(runs, store), list(map(_as_row, with_stored_names(transfers, store)))
+    for name in (first, second):
+        if not any(name in row_names(row) for row in [*rows, *transfers]):
+            known = (each for row in [*rows, *transfers] for each in (defense_label(row), *row["other_names"]))
+            raise unknown_name("stored model", name, known)
+    records = []
+    if measure != "transfer":
+        pairs = _pairs(first, second, rows, board_of)
+        records += [robust_comparison(*each) for each in pairs if each[0][0]["attacks"].keys() & each[0][1]["attacks"]]
+    if measure in ("transfer", "all") or (measure is None and not records):
+        records += [transfer_comparison(*each) for each in _pairs(first, second, transfers, _setting_of)]
     if not records:
         raise UserError(
             f"{first} and {second} have no attack in common on the same images and threat, so they cannot be paired. "
@@ -37,31 +54,35 @@ def compare(
     return records
 
 
-def _by_board(name: str, rows: list[RankedRow]) -> dict[tuple, RankedRow]:
-    found: dict[tuple, RankedRow] = {}
+def _as_row(transfer: Any) -> Any:
+    origin = transfer["provenance"]
+    return transfer | {
+        "model": digest(origin["weights_sha256"])[:8],
+        "images": origin["data_sha256"],
+        "other_names": [],
+    }
+
+
+def _setting_of(transfer: Any) -> tuple:
+    return *board_of(transfer), attack_label(transfer), transfer["seed"]
+
+
+def _pairs(first: str, second: str, rows: list[Any], setting_of: Callable[[Any], tuple]) -> list[tuple[Any, Any]]:
+    """The two rows and their names, for each setting that both have."""
+    firsts, seconds = (_by_setting(name, rows, setting_of) for name in (first, second))
+    return [
+        ((firsts[key], seconds[key]), (_label(first, firsts[key]), _label(second, seconds[key])))
+        for key in sorted(firsts.keys() & seconds.keys())
+    ]
+
+
+def _by_setting(name: str, rows: Iterable[Any], setting_of: Callable[[Any], tuple]) -> dict[tuple, Any]:
+    found: dict[tuple, Any] = {}
     for row in rows:
-        if name in row_names(row) and (other := found.setdefault(board_of(row), row)) is not row:
+        if name in row_names(row) and (other := found.setdefault(setting_of(row), row))["model"] != row["model"]:
             raise UserError(f"Several models are called {name}. Say which: {other['model']} or {row['model']}.")
-    if not found:
-        raise unknown_name(
-            "stored model", name, (known for row in rows for known in (defense_label(row), *row["other_names"]))
-        )
     return found
 
 
-def _label(name: str, row: RankedRow) -> str:
+def _label(name: str, row: Any) -> str:
     return name if name in row["other_names"] else defense_label(row)
-
-
-def _difference(first: RankedRow, second: RankedRow, first_name: str, second_name: str) -> Comparison:
-    # An attack that only one of them faced would count against that one.
-    shared = [attack for attack in first["attacks"] if attack in second["attacks"]]
-    record: Json = {"first": first_name, "second": second_name, "attacks": shared}
-    record |= {"dataset": first["dataset"], "n": first["n"], "norm": first["norm"], "eps": first["eps"]}
-    worst = [worst_case_run([run for run in row["runs"] if attack_label(run) in shared]) for row in (first, second)]
-    for kind, prefix in (("robust", ""), ("clean", "clean_")):
-        one, other = (Outcomes.from_json(run["outcomes"][kind]) for run in worst)
-        difference, interval = paired_difference(one.per_sample, other.per_sample)
-        record |= {f"{kind}_accuracies": [one.accuracy, other.accuracy], f"{prefix}difference": difference}
-        record[f"{prefix}ci95"] = list(interval)
-    return cast(Comparison, record)

@@ -1,15 +1,15 @@
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
-
-import torch
+from typing import Unpack
 
 from rvbench.api.keywords import Location, public
-from rvbench.api.options import InMemoryOptions, ModelOptions
+from rvbench.api.options import ModelOptions
 from rvbench.api.pictures import picture_path
-from rvbench.catalogue.setup import Names, Setup
-from rvbench.catalogue.subjects import given_subject, named_subjects
+from rvbench.catalogue.setup import Methods, Models, Setup
+from rvbench.catalogue.subjects import named_subjects
+from rvbench.core.method import PROFILES
 from rvbench.data.corruptions import Corruptions
 from rvbench.data.images import Images
 from rvbench.evaluation.corruptions import CorruptedAccuracy
@@ -18,33 +18,27 @@ from rvbench.evaluation.measures import Measure, Subject, run_measures
 from rvbench.evaluation.prepared import Conditions
 from rvbench.models.named import NamedModel
 from rvbench.records.corruptions import with_means
+from rvbench.records.naming import Naming
 from rvbench.records.schema import CorruptionRecord
 from rvbench.records.summaries import public_fields
 
 
 @public
-def corruptions(model: Any, folder: Location, **options: Unpack[InMemoryOptions]) -> list[CorruptionRecord]:
-    """The accuracy on CIFAR-10-C, CIFAR-100-C or ImageNet-C by kind and severity. The last record is the mean."""
-    sets = Corruptions(Path(folder).expanduser())
-    with torch.inference_mode(False):
-        setup, subject = given_subject(model, sets.first, **options)
-        return _measure([subject], sets, setup)
-
-
-@public
-def corruption_records(
-    folder: Location,
-    defense: Names | None = None,
+def corruptions(
+    model: Models | None = None,
+    folder: Location = ".",
     *,
-    model: Names | None = None,
+    defense: Methods | None = None,
     plot: Location | None = None,
     **options: Unpack[ModelOptions],
 ) -> list[CorruptionRecord]:
-    """What `rvbench corruptions --json` prints. The dataset is the one that a defense is trained on."""
-    if not defense:
-        options.setdefault("profile", "small")
+    """The accuracy on CIFAR-10-C, CIFAR-100-C or ImageNet-C by kind and severity. A model's last record is its mean.
+
+    All the images are used unless `n` is given. `dataset` is what a defense is trained on.
+    """
     setup, picture, sets = Setup(**options), picture_path("--plot", plot), Corruptions(Path(folder).expanduser())
-    records = _measure(named_subjects(setup, defense, model, source=sets.first), sets, setup)
+    subjects = named_subjects(setup, defense, model, source=sets.first, default_n=dict.fromkeys(PROFILES, sys.maxsize))
+    records = _measure(subjects, sets, setup)
     if picture:
         from rvbench.reports.measure_plots import plot_corruptions
 
@@ -64,8 +58,13 @@ def _measure(subjects: Sequence[Subject], sets: Corruptions, setup: Setup) -> li
         )
         for named, conditions in subjects
     ]
+    naming = Naming.of(setup.name, [named.name for named, _ in subjects])
     groups, failures = run_measures(subjects, plan, setup.store, setup.where)
-    records = [record for group in groups for record in with_means(list(map(public_fields, group)))]
+    records = [
+        record
+        for group in groups
+        for record in with_means(list(map(public_fields, naming.applied(group, setup.store))))
+    ]
     if failures:
         raise PartlyFailed(failures, records)
     return records

@@ -1,9 +1,10 @@
 from typing import Any, Literal, Unpack, overload
 
-from rvbench.api.keywords import public
+from rvbench.api.keywords import Location, public
 from rvbench.api.options import DetectOptions, LoadDetectorOptions
+from rvbench.api.pictures import picture_path
 from rvbench.catalogue.detectors import guarded_classifier, run_detectors
-from rvbench.catalogue.setup import Names, Radii, Setup, name_list, one_command, threats_of
+from rvbench.catalogue.setup import Given, Methods, Radii, Setup, name_list, one_command, threats_of
 from rvbench.core.errors import UserError
 from rvbench.defenses.detectors.base import GuardedClassifier
 from rvbench.records.schema import DetectionRecord, PlannedJob
@@ -11,12 +12,13 @@ from rvbench.records.schema import DetectionRecord, PlannedJob
 
 @overload
 def detect(
-    detector: Names | None = None,
-    attack: Names = "pgd",
+    detector: Methods | None = None,
+    attack: Methods = "pgd",
     eps: Radii | None = None,
     *,
-    defense: str = "standard",
+    defense: Given = "standard",
     norm: str = "linf",
+    plot: Location | None = None,
     dry_run: Literal[False] = False,
     **options: Unpack[DetectOptions],
 ) -> list[DetectionRecord]: ...
@@ -26,12 +28,13 @@ def detect(
 ) -> list[PlannedJob]: ...
 @public  # type: ignore[misc]  # the second overload takes any keywords
 def detect(
-    detector: Names | None = None,
-    attack: Names = "pgd",
+    detector: Methods | None = None,
+    attack: Methods = "pgd",
     eps: Radii | None = None,
     *,
-    defense: str = "standard",
+    defense: Given = "standard",
     norm: str = "linf",
+    plot: Location | None = None,
     dry_run: bool = False,
     **options: Unpack[DetectOptions],
 ) -> list[DetectionRecord] | list[PlannedJob]:
@@ -49,11 +52,19 @@ def detect(
         raise UserError("Nothing to evaluate. Give --detector NAME; see `rvbench list detectors`.")
     if not attack_names:
         raise UserError("No attack was given. See `rvbench list attacks`.")
+    picture = picture_path("--plot", plot)
     with one_command(dry_run):
-        return run_detectors(setup, defense, names, attack_names, threats, dry_run=dry_run)
+        records = run_detectors(setup, defense, names, attack_names, threats, dry_run=dry_run)
+    if picture and not dry_run:
+        from rvbench.reports.measure_plots import plot_detections
+
+        plot_detections(records, picture)
+    return records
 
 
 @public
-def load_detector(name: str, defense: str = "standard", **options: Unpack[LoadDetectorOptions]) -> GuardedClassifier:
+def load_detector(
+    name: Given, defense: Given = "standard", **options: Unpack[LoadDetectorOptions]
+) -> GuardedClassifier:
     """A defense behind a fitted detector, on the CPU. What is missing is fitted unless `no_train` is set."""
     return guarded_classifier(Setup(**options), defense, name)

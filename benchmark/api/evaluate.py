@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rvbench.api.keywords import Location, findings_of, public
+from rvbench.api.notebooks import figures_html
 from rvbench.attacks import Attack, attacks
 from rvbench.catalogue.methods import configure
 from rvbench.catalogue.setup import Channels, as_list, split_commas, threats_of
@@ -16,8 +17,11 @@ from rvbench.defaults import DEFAULT_ATTACK
 from rvbench.evaluation.cells import NamedAttack
 from rvbench.evaluation.examples import Examples
 from rvbench.evaluation.goals import Goal
+from rvbench.evaluation.kept_points import Keep
 from rvbench.evaluation.runner import run_grid
 from rvbench.records.certificates import with_certificates
+from rvbench.records.naming import Naming
+from rvbench.reports.tables import percent
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +39,12 @@ class Result:
     forward_passes: int
     backward_passes: int
     seconds: float
+
+    def _repr_html_(self) -> str:
+        robust = percent(self.robust_accuracy, self.ci95)
+        return figures_html(
+            {"n": str(self.n), "clean %": percent(self.clean_accuracy), "robust %": robust}, self.warnings
+        )
 
 
 @public
@@ -58,6 +68,7 @@ def evaluate(
     mean: Channels | None = None,
     std: Channels | None = None,
     eight_bit: bool = False,
+    name: str | None = None,
 ) -> Result:
     """The robustness of `model` on `data`: (x, y) as tensors or arrays, a Dataset, a DataLoader, a name or a path.
 
@@ -69,16 +80,19 @@ def evaluate(
     if batch_size is not None and batch_size < 1:
         raise UserError(f"batch_size must be at least 1, not {batch_size}.")
     chosen = _named_attacks(split_commas(as_list(attack)), profile, settings or {})
-    with torch.inference_mode(False):
-        reading = {"data_dir": data_dir, "resize": resize, "classes": classes, "mean": mean, "std": std}
-        running = {"seed": seed, "device": device, "batch_size": batch_size, "profile": profile, "results": results}
-        setup, (named, conditions) = given_subject(model, data, n=n, **reading, **running)
-        conditions, store = conditions.with_goal(Goal(eight_bit=eight_bit)), setup.store
-        report = run_grid([named], chosen, threats, conditions, store, keep_points=True)
-        if report.failures:
-            raise report.failures[0].error
-        *_, record = records = with_certificates(report.records(), store)
-        examples = Examples.of(report.groups[0])
+    reading = {"dataset": data, "data_dir": data_dir, "resize": resize, "classes": classes, "mean": mean, "std": std}
+    running = {"seed": seed, "device": device, "batch_size": batch_size, "profile": profile, "results": results}
+    setup, (named, conditions) = given_subject(model, n=n, **reading, **running)
+    conditions, store, naming = (
+        conditions.with_goal(Goal(eight_bit=eight_bit)),
+        setup.store,
+        Naming.of(name, [named.name]),
+    )
+    report = run_grid([named], chosen, threats, conditions, store, keep=Keep.ALL)
+    if report.failures:
+        raise report.failures[0].error
+    *_, record = records = naming.applied(with_certificates(report.records(), store), store)
+    examples = Examples.of(report.groups[0])
     robust = torch.from_numpy(examples.outcomes.per_sample)
     return Result(
         robust_accuracy=record["robust_accuracy"],

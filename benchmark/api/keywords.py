@@ -3,13 +3,16 @@
 import inspect
 import os
 import re
+import sys
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import MISSING, fields
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar, get_args
+from typing import Any, ParamSpec, TypeVar, cast, get_args
 
+from rvbench.api.notebooks import Records
 from rvbench.core.errors import Finding, UserError, unknown_name
 from rvbench.records.schema import Remark
 
@@ -68,8 +71,10 @@ def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retur
                 raise UnknownKeyword(unknown_name(f"keyword of {function.__name__}:", name, parameters))
             warnings.warn(f"The keyword {name} does not apply to {function.__name__}, so it is ignored.", stacklevel=2)
             del keywords[name]
+        torch = sys.modules.get("torch")  # reading stored results does not import it
         try:
-            returned = function(*arguments, **keywords)
+            with torch.inference_mode(False) if torch else nullcontext():
+                returned = function(*arguments, **keywords)
         except UserError as error:
             error.args = (with_keywords(str(error)),)
             raise
@@ -77,10 +82,12 @@ def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retur
             if error.code:
                 raise
             raise RuntimeError("A model or a method called sys.exit() before the work was done.") from error
-        for record in returned if isinstance(returned, list) else ():
+        if not isinstance(returned, list):
+            return returned
+        for record in returned:
             if "warnings" in record:
                 record["warnings"] = [each | {"message": with_keywords(each["message"])} for each in record["warnings"]]
-        return returned
+        return cast(Returned, Records(returned))
 
     call.__signature__ = signature.replace(parameters=list(parameters.values()))  # type: ignore[attr-defined]
     return call

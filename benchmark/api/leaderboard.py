@@ -1,27 +1,42 @@
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rvbench.api.keywords import Location, public
 from rvbench.core.errors import UserError
 from rvbench.core.progress import say
 from rvbench.core.radius import parse_eps, parse_norm
+from rvbench.records.audits import with_audit_findings
 from rvbench.records.certificates import with_certificates
+from rvbench.records.naming import with_stored_names
 from rvbench.records.ranking import ranked_rows
-from rvbench.records.schema import LeaderboardRow, RankedRow
+from rvbench.records.schema import LeaderboardRow, RankedRow, StoredRun
 from rvbench.records.store import Store
 from rvbench.records.summaries import public_fields
 
 
-def stored_rows(results: Location, dataset: str | None, norm: str | None, eps: str | float | None) -> list[RankedRow]:
+def matching(
+    store: Store, kinds: Sequence[str], dataset: str | None, norm: str | None, eps: str | float | None
+) -> list[list[Any]]:
+    """The records of each kind that pass the filters. There must be some."""
     wanted = {"dataset": dataset, "norm": norm and parse_norm(norm)}
     filters = {**wanted, "eps": None if eps is None else parse_eps(eps, norm or "l2")}
-    store = Store(Path(results).expanduser())
-    runs = list(store.all("runs"))
-    if not runs:
-        raise UserError(f"There are no results in {results}. Make some with `rvbench run`, or give --results DIR.")
-    runs = [run for run in runs if all(value is None or run[name] == value for name, value in filters.items())]
-    if not runs:
-        raise UserError(f"No result in {results} has that dataset, norm and radius. Leave the filters out to see all.")
-    return with_certificates(ranked_rows(runs), store)
+    stored = [list(store.all(kind)) for kind in kinds]
+    if not any(stored):
+        raise UserError(f"There are no results in {store.folder}. Make some with `rvbench run`, or give --results DIR.")
+    kept = [
+        [each for each in records if all(value is None or each[name] == value for name, value in filters.items())]
+        for records in stored
+    ]
+    if not any(kept):
+        raise UserError(
+            f"No result in {store.folder} has that dataset, norm and radius. Leave the filters out to see all."
+        )
+    return kept
+
+
+def rows_of(runs: Sequence[StoredRun], store: Store) -> list[RankedRow]:
+    return with_stored_names(with_audit_findings(with_certificates(ranked_rows(runs), store), store), store)
 
 
 @public
@@ -36,7 +51,7 @@ def leaderboard(
     """The stored runs, ranked by worst case within each set of images and threat. `html` is a folder for a page."""
     store = Store(Path(results).expanduser())
     is_empty = bool(html) and next(store.all("runs"), None) is None
-    rows = [] if is_empty else stored_rows(results, dataset, norm, eps)
+    rows = [] if is_empty else rows_of(matching(store, ["runs"], dataset, norm, eps)[0], store)
     if is_empty:
         say(f"There are no results in {results}, so the page only says how to make some.")
     if html:

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 import torch
 
 from rvbench.api.keywords import Location
-from rvbench.catalogue.setup import Channels
+from rvbench.catalogue.setup import Channels, Names
 from rvbench.data.class_lists import Classes
 
 
@@ -16,7 +16,7 @@ class MachineOptions(TypedDict, total=False):
 
 
 class DataOptions(MachineOptions, total=False):
-    dataset: Location
+    dataset: Any  # a name, a path, or images in memory, such as (x, y)
     resize: str | int | None
     classes: Classes | None
     profile: str
@@ -52,21 +52,9 @@ class LoadDetectorOptions(LoadOptions, WorkerOptions):
 
 
 class DetectOptions(LoadDetectorOptions, BatchOptions, total=False):
+    name: Names | None
     n: int | None
     results: Location | None
-
-
-class InMemoryOptions(MachineOptions, BatchOptions, total=False):
-    """For a model and data that are handed over, as to `evaluate`."""
-
-    n: int | None
-    results: Location | None
-    resize: str | int | None
-    classes: Classes | None
-    mean: Channels | None
-    std: Channels | None
-    workers: int | None
-    ray_address: str | None
 
 
 class ModelOptions(DetectOptions, total=False):

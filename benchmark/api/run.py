@@ -7,7 +7,10 @@ from rvbench.api.options import ModelOptions
 from rvbench.api.run_outputs import Outputs
 from rvbench.api.run_records import grid_records
 from rvbench.catalogue.methods import configure, pending_defense
+from rvbench.catalogue.plugins import registered_names
 from rvbench.catalogue.setup import (
+    Methods,
+    Models,
     Names,
     Radii,
     Setup,
@@ -32,17 +35,18 @@ from rvbench.evaluation.runner import Grid, run_grids
 from rvbench.evaluation.scheduler import PendingModel
 from rvbench.models.named import NamedModel
 from rvbench.models.robustbench_zoo import with_published_figures
+from rvbench.records.naming import Naming
 from rvbench.records.schema import PlannedJob, RunRecord, TargetedRecord, UnionRecord
 from rvbench.records.summaries import public_fields
 
 
 @overload
 def run(
-    defense: Names | None = None,
-    attack: Names = DEFAULT_ATTACK,
+    defense: Methods | None = None,
+    attack: Methods = DEFAULT_ATTACK,
     eps: Radii | None = None,
     *,
-    model: Names | None = None,
+    model: Models | None = None,
     norm: str = "linf",
     source: str | None = None,
     plot: Location | None = None,
@@ -67,11 +71,11 @@ def run(
 def run(defense: Any = ..., attack: Any = ..., *, threat: Names, **options: Any) -> list[RunRecord | UnionRecord]: ...
 @public  # type: ignore[misc]  # the later overloads take any keywords
 def run(
-    defense: Names | None = None,
-    attack: Names = DEFAULT_ATTACK,
+    defense: Methods | None = None,
+    attack: Methods = DEFAULT_ATTACK,
     eps: Radii | None = None,
     *,
-    model: Names | None = None,
+    model: Models | None = None,
     norm: str = "linf",
     source: str | None = None,
     plot: Location | None = None,
@@ -90,19 +94,18 @@ def run(
     """
     setup, threats, goal = Setup(**options), _threats(threat, eps, norm), Goal.parse(target, eight_bit)
     union = threat is not None and len(threats) > 1
-    if plot and union:
-        raise UserError("--plot draws the radii of one norm. Give them with --eps, in place of --threat.")
     if per_class and target is not None:
         raise UserError("--per-class divides up robust accuracy, which --target does not measure. Leave one out.")
-    names, specs, attack_names = name_list(defense), as_list(model), name_list(attack)
-    if not names and not specs:
+    given, specs, given_attacks = name_list(defense), as_list(model), name_list(attack)
+    if not given and not specs:
         raise UserError(
             "Nothing to evaluate. Give --defense NAME (see `rvbench list defenses`) or --model FILE.py:NAME."
         )
-    if not attack_names:
+    if not given_attacks:
         raise UserError("No attack was given. See `rvbench list attacks`.")
     sources = [source] if source and (":" not in source or source in defenses.names()) else []
-    settings, attacks = configure([*names, *sources], attack_names, setup.profile, setup.settings)
+    settings, attacks = configure([*given, *sources], given_attacks, setup.profile, setup.settings)
+    names = list(dict.fromkeys(registered_names(defenses, given)))
     weights = setup.defense_weights(names, specs)
     outputs = Outputs(plot, save_adv, show, goal)
     failures, workers = [], setup.where
@@ -118,7 +121,8 @@ def run(
             setup.hold_out(weights)
         conditions = setup.conditions(RUN_IMAGES) if names or sources else None
         own = [setup.suited(named, RUN_IMAGES) for named in setup.own_models(specs, threats[0].norm)]
-        if outputs.need_points and (len(names) + len(own), len(threats)) != (1, 1):
+        naming = Naming.of(setup.name, [*(each.model.name for each in own), *names])
+        if outputs.keep and (len(names) + len(own), len(threats)) != (1, 1):
             raise UserError("--save-adv and --show take one model and one radius.")
         models: list[tuple[NamedModel | PendingModel, Conditions]] = [(each.model, each.conditions) for each in own]
         crafted_on, crafted_under = None, conditions
@@ -142,7 +146,7 @@ def run(
             threats,
             alike[0][1].with_goal(goal),
             crafted_on,
-            outputs.need_points,
+            outputs.keep,
         )
         for alike in _by_images(models)
     ]
@@ -156,7 +160,8 @@ def run(
     records: list[RunRecord] = []
     for grid, report in zip(grids, reports, strict=True):
         classes = _class_names(grid, own, setup) if per_class else None
-        records += map(public_fields, grid_records(grid, report, setup.store, union=union, class_names=classes))
+        finished = grid_records(grid, report, setup.store, union=union, class_names=classes)
+        records += map(public_fields, naming.applied(finished, setup.store))
     if goal == ORDINARY:
         records = with_published_figures(records, [each.model for each in own])
     if failures := [*failures, *(failure for report in reports for failure in report.failures)]:

@@ -9,8 +9,9 @@ from rvbench.api.pictures import PICTURES, picture_path
 from rvbench.core.errors import UserError
 from rvbench.data.images import Images
 from rvbench.data.png_folder import require_room, write_pngs
-from rvbench.evaluation.examples import Examples
+from rvbench.evaluation.examples import Examples, gallery
 from rvbench.evaluation.goals import Goal
+from rvbench.evaluation.kept_points import Keep
 from rvbench.evaluation.runner import Report
 
 
@@ -24,8 +25,6 @@ class Outputs:
     def __post_init__(self) -> None:
         picture_path("--plot", self.plot)
         picture_path("--show", self.show)
-        if self.plot and self.goal.target is not None:
-            raise UserError("--plot draws robust accuracy, which --target does not measure. Leave one out.")
         if self._folder and (not self.goal.eight_bit or self._folder.suffix.lower() in PICTURES):
             raise UserError(
                 f"--save-adv writes .npz, but the file is named {self.save_adv}. With --8bit it also writes a folder "
@@ -33,8 +32,8 @@ class Outputs:
             )
 
     @property
-    def need_points(self) -> bool:
-        return bool(self.save_adv or self.show)
+    def keep(self) -> Keep:
+        return Keep.ALL if self.save_adv else Keep.EXAMPLES if self.show else Keep.NOTHING
 
     @property
     def _folder(self) -> Path | None:
@@ -47,18 +46,15 @@ class Outputs:
 
     def write(self, report: Report, records: list[Any], class_names: list[str]) -> None:
         if self.plot:
-            from rvbench.reports.plots import plot_curves
+            from rvbench.reports.plots import plot_runs
 
-            suffix = ", 8-bit" if self.goal.eight_bit else ""  # it labels the axis
-            plot_curves([record | {"norm": record["norm"] + suffix} for record in records], Path(self.plot))
-        if not self.need_points:
-            return
-        examples = Examples.of(report.groups[0])
+            plot_runs(records, Path(self.plot))
         if self._folder:
+            examples = Examples.of(report.groups[0])
             write_pngs(self._folder, examples.points, examples.prepared.conditions.images.labels)
         elif self.save_adv:
-            examples.save(Path(self.save_adv))
+            Examples.of(report.groups[0]).save(Path(self.save_adv))
         if self.show:
             from rvbench.reports.plots import show_examples
 
-            show_examples(examples.gallery(), class_names, Path(self.show))
+            show_examples(gallery(report.groups[0]), class_names, Path(self.show))

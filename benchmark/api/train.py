@@ -8,7 +8,7 @@ from torch import nn
 from rvbench.api.keywords import Location, public
 from rvbench.api.options import LoadOptions, TrainOptions
 from rvbench.catalogue.methods import configure, named_defense, recipe_for, trained_defense
-from rvbench.catalogue.setup import Names, Setup, name_list
+from rvbench.catalogue.setup import Given, Methods, Setup, name_list
 from rvbench.core.distributed import from_first, joined, rank
 from rvbench.core.errors import UserError
 from rvbench.core.files import atomic_write
@@ -19,7 +19,7 @@ from rvbench.records.schema import TrainingRecord
 
 @public
 def train(
-    defense: Names, *, force: bool = False, output: Location | None = None, **options: Unpack[TrainOptions]
+    defense: Methods, *, force: bool = False, output: Location | None = None, **options: Unpack[TrainOptions]
 ) -> list[TrainingRecord]:
     """Train what has no weights yet, or everything with `force`. `output` is a folder that gets a copy of each file."""
     setup, names = Setup(**options), name_list(defense)
@@ -31,7 +31,7 @@ def train(
     setup.hold_out()
     if not rank():
         setup.announce(setup.data)
-    wanted = [recipe_for(name, setup.data, setup.profile, settings[name]) for name in names]
+    wanted = [recipe_for(name, setup.data, setup.profile, values) for name, values in settings.items()]
     records = []
     with joined(setup.torch_device) as device:
         for recipe in wanted:
@@ -56,9 +56,7 @@ def _obtain(
         with trained.path.open("rb") as original, atomic_write(path) as copy:
             shutil.copyfileobj(original, copy)
     described = trained.description
-    return {
-        "defense": recipe.name,
-        "defense_changes": named_defense(trained, setup.data, setup.profile).changes,
+    return named_defense(trained, setup.data, setup.profile).names() | {
         "dataset": setup.data.name,
         "profile": setup.profile,
         "seed": trained.defense.train_seed,
@@ -72,11 +70,12 @@ def _obtain(
 
 
 @public
-def load_defense(name: str, **options: Unpack[LoadOptions]) -> nn.Module:
+def load_defense(name: Given, **options: Unpack[LoadOptions]) -> nn.Module:
     """A trained defense in evaluation mode, on the CPU. Missing weights are trained unless `no_train` is set."""
     setup = Setup(**options)
-    weights = setup.defense_weights([name], [])
+    ((known_as, settings),) = configure([name], [], setup.profile, setup.settings)[0].items()
+    weights = setup.defense_weights([known_as], [])
     setup.hold_out(weights)
     return trained_defense(
-        name, setup.data, setup.profile, setup.settings, setup.torch_device, train=not setup.no_train, weights=weights
+        known_as, setup.data, setup.profile, settings, setup.torch_device, train=not setup.no_train, weights=weights
     ).model

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from rvbench.attacks import attacks
-from rvbench.catalogue.methods import loaded_or_pending, named_attack, pending_defense, recipe_for, route_settings
+from rvbench.catalogue.methods import chosen_methods, loaded_or_pending, named_attack, pending_defense, recipe_for
 from rvbench.catalogue.setup import Setup
 from rvbench.core.code_digest import code_digests
 from rvbench.core.errors import UserError
-from rvbench.core.method import Method
+from rvbench.core.registry import Registry
 from rvbench.core.threat import Threat
 from rvbench.defaults import DETECT_IMAGES
 from rvbench.defenses import defenses, recipes
@@ -22,51 +22,50 @@ from rvbench.evaluation.detection import DetectionSetup, plan_detection, run_det
 from rvbench.evaluation.failures import Failure, PartlyFailed
 from rvbench.evaluation.scheduler import PendingModel, Scheduler
 from rvbench.models.named import NamedModel
+from rvbench.records.naming import Naming
 from rvbench.records.summaries import public_fields
 
 AWARE_ATTACKS = ("orthogonal_pgd", "cascade")
 
 
 def run_detectors(
-    setup: Setup, defense: str, names: list[str], attack_names: list[str], threats: list[Threat], *, dry_run: bool
+    setup: Setup,
+    given_defense: Any,
+    given_detectors: list[Any],
+    given_attacks: list[Any],
+    threats: list[Threat],
+    *,
+    dry_run: bool,
 ) -> list[Any]:
-    settings = _settings(setup, defense, names, [*attack_names, *AWARE_ATTACKS])
-    unaware, aware = (
-        [named_attack(name, setup.profile, settings[name]) for name in group] for group in (attack_names, AWARE_ATTACKS)
-    )
+    given: dict[Registry, list[Any]] = {defenses: [given_defense], detectors: given_detectors}
+    given[attacks] = [*given_attacks, *AWARE_ATTACKS]
+    (defense,), chosen, of_attacks = chosen_methods(given, setup.profile, setup.settings)
+    named = [named_attack(name, setup.profile, values) for name, values in of_attacks]
+    unaware, aware = named[: len(given_attacks)], named[len(given_attacks) :]
+    naming = Naming.of(setup.name, [name for name, _ in chosen])
     require_norms([*unaware, *aware], threats)
-    classifier = _classifier(setup, defense, settings[defense])
+    classifier = _classifier(setup, *defense)
     detection = DetectionSetup(classifier, unaware, aware, setup.conditions(DETECT_IMAGES))
     if dry_run:
-        guards = [_guard(setup, name, settings[name], classifier) for name in names]
+        guards = [_guard(setup, *each, classifier) for each in chosen]
         return plan_detection(detection, guards, threats, setup.store)
     classifier = _only(setup, classifier)
-    fitted, failures = _trained(setup, [_guard(setup, name, settings[name], classifier) for name in names])
+    fitted, failures = _trained(setup, [_guard(setup, *each, classifier) for each in chosen])
     records, failed = run_detection(
         replace(detection, classifier=classifier), fitted, threats, setup.store, setup.where
     )
-    records = [public_fields(record) for record in records]
+    records = [public_fields(naming.of_detector(record)) for record in records]
     if failures or failed:
         raise PartlyFailed([*failures, *failed], records)
     return records
 
 
-def guarded_classifier(setup: Setup, defense: str, name: str) -> GuardedClassifier:
-    settings = _settings(setup, defense, [name], [])
-    classifier = _only(setup, _classifier(setup, defense, settings[defense]))
-    model = _only(setup, _guard(setup, name, settings[name], classifier)).model
+def guarded_classifier(setup: Setup, given_defense: Any, given_detector: Any) -> GuardedClassifier:
+    given: dict[Registry, list[Any]] = {defenses: [given_defense], detectors: [given_detector]}
+    (defense,), (detector,) = chosen_methods(given, setup.profile, setup.settings)
+    model = _only(setup, _guard(setup, *detector, _only(setup, _classifier(setup, *defense)))).model
     assert isinstance(model, GuardedClassifier)
     return model
-
-
-def _settings(setup: Setup, defense: str, names: list[str], attack_names: list[str]) -> dict[str, dict[str, Any]]:
-    """Each method's share of --set. Every name and value is checked before any work starts."""
-    methods: dict[str, type[Method]] = {defense: defenses[defense]}
-    methods |= {name: detectors[name] for name in names} | {name: attacks[name] for name in attack_names}
-    routed = route_settings(setup.settings, methods)
-    for name, method in methods.items():
-        method.create(setup.profile, **routed[name])
-    return routed
 
 
 def _classifier(setup: Setup, defense: str, settings: Mapping[str, Any]) -> NamedModel | PendingModel:

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from rvbench.attacks import attacks
-from rvbench.catalogue.plugins import registered_names
+from rvbench.attacks import Attack, attacks
+from rvbench.catalogue.plugins import registered_names, typed_name
 from rvbench.core.code_digest import code_digests
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.method import Method
 from rvbench.core.progress import say
+from rvbench.core.registry import Registry
 from rvbench.data import datasets
 from rvbench.data.images import Dataset, Images
 from rvbench.defaults import DEFAULT_DATASET
@@ -50,29 +51,41 @@ def named_attack(name: str, profile: str, settings: Mapping[str, Any] | None = N
     return NamedAttack(name, attack, attack.changes_from(attacks[name].create(profile)))
 
 
-def configure(
-    given_defenses: Sequence[Any], given_attacks: Sequence[Any], profile: str, settings: Mapping[str, Any]
-) -> tuple[dict[str, dict[str, Any]], list[NamedAttack]]:
-    """Each defense's settings by its name, and the attacks. Every name and value is checked before any work starts.
+def chosen_methods(
+    given: Mapping[Registry, Sequence[Any]], profile: str, settings: Mapping[str, Any]
+) -> list[list[tuple[str, dict[str, Any]]]]:
+    """For each registry, the name and settings of each method. All are checked before any work starts.
 
     A method is given as a name, as FILE.py:CLASS, as a class or as an object.
     """
-    defense_names, attack_names = registered_names(defenses, given_defenses), registered_names(attacks, given_attacks)
-    methods: dict[str, type[Method]] = {name: defenses[name] for name in defense_names}
-    routed = route_settings(settings, methods | {name: attacks[name] for name in attack_names})
+    names = {registry: registered_names(registry, methods) for registry, methods in given.items()}
+    routed = route_settings(settings, {name: registry[name] for registry in given for name in names[registry]})
+    chosen = []
+    for registry, methods in given.items():
+        pairs = zip(names[registry], methods, strict=True)
+        chosen.append([(name, _own_settings(method) | routed[name]) for name, method in pairs])
+        for name, values in chosen[-1]:
+            registry[name].create(profile, **values)
+            if registry is not attacks and dict(chosen[-1])[name] != values:
+                raise UserError(
+                    f"The {registry.kind} {name} is given twice, with other settings. Make a call for each."
+                )
+    return chosen
 
-    def settings_of(name: str, given: Any) -> dict[str, Any]:
-        """An object has all of its settings already, so the profile changes none of them."""
-        return (given.settings() if isinstance(given, Method) else {}) | routed[name]
 
-    chosen: dict[str, dict[str, Any]] = {}
-    for name, given in zip(defense_names, given_defenses, strict=True):
-        own = settings_of(name, given)
-        defenses[name].create(profile, **own)
-        if chosen.setdefault(name, own) != own:
-            raise UserError(f"The defense {name} is given twice, with other settings. Make one call for each.")
-    pairs = zip(attack_names, given_attacks, strict=True)
-    return chosen, [named_attack(name, profile, settings_of(name, given)) for name, given in pairs]
+def _own_settings(given: Any) -> dict[str, Any]:
+    """An attack runs as it is. A defense's other defaults are its paper's, so the profile must replace them."""
+    if not isinstance(given, Method):
+        return {}
+    return given.settings() if isinstance(given, Attack) else given.given_settings()
+
+
+def configure(
+    given_defenses: Sequence[Any], given_attacks: Sequence[Any], profile: str, settings: Mapping[str, Any]
+) -> tuple[dict[str, dict[str, Any]], list[NamedAttack]]:
+    """Each defense's settings by its name, in the order given, and the attacks."""
+    of_defenses, of_attacks = chosen_methods({defenses: given_defenses, attacks: given_attacks}, profile, settings)
+    return dict(of_defenses), [named_attack(name, profile, values) for name, values in of_attacks]
 
 
 def recipe_for(name: str, dataset: Dataset, profile: str, settings: Mapping[str, Any]) -> recipes.Recipe:
@@ -96,7 +109,7 @@ def recipe_for(name: str, dataset: Dataset, profile: str, settings: Mapping[str,
 
 def _train_command(name: str, dataset: Dataset, profile: str, settings: Mapping[str, Any]) -> str:
     """In full, because --seed and --batch-size would make `train` train other weights."""
-    words = ["rvbench", "train", "--defense", name, "--profile", profile]
+    words = ["rvbench", "train", "--defense", typed_name(defenses, name), "--profile", profile]
     words += [word for setting, value in settings.items() for word in ("--set", f"{setting}={value}")]
     if dataset.name not in datasets.names():
         return f"`{shlex.join(words)}`, adding only your --dataset and any flags that say how to read it"

@@ -1,5 +1,6 @@
 """A user's method, given as FILE.py:CLASS, as a class or as an object, under a name in its registry."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from rvbench.core.registry import Registry
 from rvbench.defenses import Defense
 from rvbench.defenses.detectors import Detector
 from rvbench.models.loading import source_of
+from rvbench.models.sources import FILE_PREFIX
 
 _BASES: dict[str, type[Method]] = {"attack": Attack, "defense": Defense, "detector": Detector}
 
@@ -25,6 +27,12 @@ def registered_names(registry: Registry, given: Sequence[Any]) -> list[str]:
         if registry[name] is not kind:
             raise UserError(f"Two different {registry.kind}s are both called {name}. Rename one of the classes.")
     return names
+
+
+def typed_name(registry: Registry, name: str) -> str:
+    """How another command can be given this method."""
+    kind = registry[name]
+    return f"{inspect.getfile(kind)}:{kind.__name__}" if kind.__module__.startswith(FILE_PREFIX) else name
 
 
 def _is_in_a_file(registry: Registry, text: str) -> bool:

@@ -1,7 +1,7 @@
 """The options that commands share."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ import torch
 from rvbench.catalogue.inputs import Inputs
 from rvbench.core.devices import pick_device
 from rvbench.core.errors import UserError, unknown_name
-from rvbench.core.method import PROFILES
+from rvbench.core.method import PROFILES, Method
 from rvbench.core.norms import NORMS
 from rvbench.core.progress import say
 from rvbench.core.radius import parse_eps, parse_norm
@@ -33,6 +33,10 @@ from rvbench.models.robustbench_zoo import PREFIX, load_robustbench
 from rvbench.records.store import Store
 
 Names = str | Sequence[str]
+Given = str | Method | type[Method]  # a name or FILE.py:CLASS; or the method itself
+Methods = Given | Sequence[Given]
+Model = str | Callable[..., Any]
+Models = Model | Sequence[Model]
 Radii = str | float | Sequence[str | float]
 Location = str | os.PathLike[str]
 Channels = str | float | Sequence[str | float]
@@ -63,7 +67,7 @@ def split_commas(values: Iterable[Any]) -> list[Any]:
     return list(dict.fromkeys(part.strip() if isinstance(part, str) else part for part in parts if str(part).strip()))
 
 
-def name_list(names: Names | None) -> list[str]:
+def name_list(names: Methods | None) -> list[Any]:
     return split_commas(as_list(names))
 
 
@@ -126,11 +130,12 @@ def shared_conditions(all_of: Sequence[Conditions]) -> Conditions:
 class Setup:
     """Each field is a keyword of the library calls, and a flag of the same name."""
 
-    dataset: Location = DEFAULT_DATASET
+    dataset: Any = DEFAULT_DATASET
     data_dir: Location | None = None
     resize: str | int | None = None
     classes: Classes | None = None
     profile: str = ""  # by default `quick` on fashion-mini, and `small` elsewhere
+    name: Names | None = None
     n: int | None = None
     seed: int = 0
     device: str | torch.device = "auto"
@@ -146,7 +151,7 @@ class Setup:
     ray_address: str | None = None
 
     def __post_init__(self) -> None:
-        self.profile = self.profile or default_profile(str(self.dataset))
+        self.profile = self.profile or default_profile(self.dataset_text)
         if self.profile not in PROFILES:
             raise unknown_name("profile", self.profile, PROFILES)
         if self.batch_size is not None and self.batch_size < 1:
@@ -155,9 +160,14 @@ class Setup:
         self._said: set[str] = set()
         self._holds_out = False
 
+    @property
+    def dataset_text(self) -> str:
+        """Empty for images in memory."""
+        return str(self.dataset) if isinstance(self.dataset, str | os.PathLike) else ""
+
     @cached_property
     def inputs(self) -> Inputs:
-        return Inputs(source=str(self.dataset), data_dir=self.data_dir, resize=self.resize, classes=self.classes)
+        return Inputs(source=self.dataset, data_dir=self.data_dir, resize=self.resize, classes=self.classes)
 
     @cached_property
     def data(self) -> Dataset:
@@ -213,7 +223,7 @@ class Setup:
     def weight_files(self) -> list[Path]:
         return [Path(str(file)).expanduser() for file in as_list(self.weights)]
 
-    def defense_weights(self, defenses: Sequence[str], models: Sequence[str]) -> Path | None:
+    def defense_weights(self, defenses: Sequence[str], models: Sequence[Model]) -> Path | None:
         """The file that --weights gives for a defense, where there is no --model to take it."""
         if models:
             return None
@@ -224,7 +234,7 @@ class Setup:
             raise UserError("Without --model, --weights takes one file from `rvbench train`, for one defense.")
         return files[0] if files else None
 
-    def own_models(self, specs: Sequence[str], norm: str = "linf") -> list[NamedModel]:
+    def own_models(self, specs: Sequence[Model], norm: str = "linf") -> list[NamedModel]:
         """One model for each spec or, where one spec has several weight files, for each file."""
         files: list[Path | None] = [*self.weight_files()] if specs and self.weights else [None] * len(specs)
         if len(specs) == 1:
@@ -233,9 +243,9 @@ class Setup:
             raise UserError(f"There are {len(specs)} models but {len(files)} weight files. Give one for each.")
         return with_unique_names([self._load(spec, file, norm) for spec, file in zip(specs, files, strict=True)])
 
-    def _load(self, spec: str, file: Path | None, norm: str) -> NamedModel:
-        if not str(spec).startswith(PREFIX):
+    def _load(self, spec: Model, file: Path | None, norm: str) -> NamedModel:
+        if not (isinstance(spec, str) and spec.startswith(PREFIX)):
             return load_model(spec, weights=file, arguments=self.model_args, mean=self._mean, std=self._std)
         if file or self.mean is not None or self.std is not None:
             raise UserError(f"{spec} has its own weights and normalisation. Leave out --weights, --mean and --std.")
-        return load_robustbench(spec.removeprefix(PREFIX), self.model_args, str(self.dataset), norm)
+        return load_robustbench(spec.removeprefix(PREFIX), self.model_args, self.dataset_text, norm)

@@ -4,21 +4,23 @@ import click
 
 import rvbench
 from rvbench.cli.flags import reading_options
-from rvbench.cli.output import print_json
+from rvbench.cli.output import print_json, print_tables
 
 
 @click.command()
 @click.argument("first")
 @click.argument("second")
+@click.option("--measure", type=click.Choice(["robust", "transfer", "all"]), help="[default: all, in tables]")
 @reading_options
 def compare(as_json: bool, table_format: str, **options: Any) -> None:
     """Give the paired difference between two stored models, named as the leaderboard names them."""
     from rvbench.core.progress import show_progress
-    from rvbench.reports.leaderboard import comparison_table
 
     show_progress()
+    if not as_json and table_format != "csv":  # a program that reads the records gets those of one measure
+        options["measure"] = options["measure"] or "all"
     records = rvbench.compare(**options)
     if as_json:
         print_json(records)
     else:
-        click.echo(comparison_table(records).render(table_format))
+        print_tables(records, table_format)

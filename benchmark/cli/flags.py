@@ -67,7 +67,14 @@ setup_options = together(
     json_option,
 )
 
+
+def plot_option(shows: str) -> Decorator:
+    return click.option("--plot", metavar="FILE.pdf|png", help=f"Draw {shows}.")
+
+
 sample_options = together(
+    click.option("--name", multiple=True, metavar="TEXT", help="For rows and legends; one for each model."),
+    format_option,
     click.option("--n", type=int, help="Test images. [default: from the profile]"),
     click.option("--no-train", is_flag=True, help="Refuse to train missing weights."),
     setup_options,

@@ -4,7 +4,7 @@ import click
 
 import rvbench
 from rvbench.cli.flags import reading_options
-from rvbench.cli.output import print_json
+from rvbench.cli.output import print_json, print_tables
 
 
 @click.command()
@@ -13,12 +13,10 @@ from rvbench.cli.output import print_json
 def leaderboard(as_json: bool, table_format: str, **options: Any) -> None:
     """Rank the stored results by their worst case."""
     from rvbench.core.progress import show_progress
-    from rvbench.reports.leaderboard import flat_leaderboard, leaderboard_tables
 
     show_progress()
     rows = rvbench.leaderboard(**options)
     if as_json:
         print_json(rows)
     else:
-        tables = [flat_leaderboard(rows)] if table_format == "csv" else leaderboard_tables(rows)
-        click.echo("\n\n".join(table.render(table_format) for table in tables))
+        print_tables(rows, table_format)

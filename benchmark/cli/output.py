@@ -77,12 +77,11 @@ def run_and_print(
     command: Callable[..., list[Any]],
     options: dict[str, Any],
     as_json: bool,
-    show: Callable[[list[Any]], None],
-    table_format: str = "markdown",
+    table_format: str,
+    show: Callable[[list[Any]], None] | None = None,
 ) -> list[Any]:
     """Call the library and print what finished. After failures, exit 2 if the user can mend them all, otherwise 3."""
     from rvbench.evaluation.failures import PartlyFailed
-    from rvbench.reports.dry_run import plan_table
 
     failed = None
     try:
@@ -92,10 +91,10 @@ def run_and_print(
         records, failed = error.records, error
     if as_json and records:
         print_json(records)
-    elif records and options.get("dry_run"):
-        click.echo(plan_table(records).render(table_format))
-    elif records:
+    elif records and show and not options.get("dry_run"):
         show(records)
+    elif records:
+        print_tables(records, table_format, success_rate=options.get("success_rate", False))
     if failed and all(isinstance(failure.error, UserError) for failure in failed.failures):
         raise failed
     if failed:
@@ -104,15 +103,15 @@ def run_and_print(
     return records
 
 
-def table_printer(table_of: Callable[[Any], Any], table_format: str) -> Callable[[list[Any]], None]:
-    """Prints the records' table, and then their remarks, which stay out of a LaTeX or CSV file."""
-    from rvbench.reports.runs import remarks
+def print_tables(records: list[Any], table_format: str, *, success_rate: bool = False) -> None:
+    """The remarks that follow them stay out of a LaTeX or CSV file."""
+    from rvbench.reports.display import tables_of
+    from rvbench.reports.remarks import remarks
 
-    def show(records: list[Any]) -> None:
-        click.echo(table_of(records).render(table_format))
-        click.echo(remarks(records), err=table_format != "markdown", nl=False)
-
-    return show
+    tables = tables_of(records, table_format, success_rate=success_rate)
+    between = "\n\n\\medskip\n" if table_format == "latex" else "\n\n"
+    click.echo(between.join(table.render(table_format) for table in tables))
+    click.echo(remarks(records), err=table_format != "markdown", nl=False)
 
 
 def print_json(records: Any) -> None:

@@ -33,4 +33,4 @@ def reproduce(as_json: bool, table_format: str, **options: Any) -> None:
         for folder in dict.fromkeys(record["report"] for record in records):
             click.echo(f"The tables and figures are in {folder}.", err=True)
 
-    run_and_print(rvbench.reproduce, options, as_json, show, table_format)
+    run_and_print(rvbench.reproduce, options, as_json, table_format, show)

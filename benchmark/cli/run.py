@@ -3,28 +3,26 @@ from typing import Any
 import click
 
 import rvbench
-from rvbench.cli.flags import dry_run_option, evaluation_options, format_option, model_options, worker_options
-from rvbench.cli.output import run_and_print, table_printer
+from rvbench.cli.flags import dry_run_option, evaluation_options, model_options, plot_option, worker_options
+from rvbench.cli.output import run_and_print
 from rvbench.core.errors import UserError
-from rvbench.records.schema import RunRecord
 
 
 @click.command()
-@click.option("--defense", multiple=True, metavar="NAMES", help="Like pgd_at,trades; see `rvbench list defenses`.")
-@click.option("--attack", multiple=True, metavar="NAMES", help="Like fgsm,pgd. [default: cascade]")
+@click.option("--defense", multiple=True, metavar="NAMES", help="Like pgd_at,trades, or FILE.py:CLASS.")
+@click.option("--attack", multiple=True, metavar="NAMES", help="Like fgsm,pgd, or FILE.py:CLASS. [default: cascade]")
 @model_options
 @click.option("--source", metavar="DEFENSE", help="Craft the examples on this one instead.")
 @click.option("--threat", multiple=True, metavar="NORM:EPS", help="Like linf:8/255,l2:0.5: each, and their union.")
 @click.option("--target", metavar="least_likely|random|CLASS", help="Count the images driven to that class.")
 @click.option("--8bit", "eight_bit", is_flag=True, help="Allow only examples that an 8-bit image file can hold.")
 @click.option("--per-class", is_flag=True, help="Also give the accuracy of each class.")
-@click.option("--plot", metavar="FILE.png", help="Draw accuracy against the radius.")
+@plot_option("accuracy against the radius")
 @click.option("--save-adv", metavar="FILE.npz|FOLDER", help="Write the examples; as PNG files with --8bit.")
 @click.option("--show", metavar="FILE.png", help="Draw some of them.")
 @click.option("--fail-under", type=float, metavar="FRACTION", help="Exit 1 if a robust accuracy is below this.")
 @worker_options
 @dry_run_option
-@format_option
 @evaluation_options
 def run(as_json: bool, table_format: str, fail_under: float | None, **options: Any) -> None:
     """Measure robust accuracy, for each defense or model, attack and radius."""
@@ -32,16 +30,7 @@ def run(as_json: bool, table_format: str, fail_under: float | None, **options: A
         raise UserError(f"--fail-under is a fraction between 0 and 1: did you mean {abs(fail_under) / 100:g}?")
     if fail_under is not None and options["target"] is not None:
         raise UserError("--fail-under tests robust accuracy, which --target does not measure. Leave one out.")
-    from rvbench.reports.classes import class_table
-    from rvbench.reports.runs import run_table, targeted_table
-
-    def show(records: list[RunRecord]) -> None:
-        table_of = targeted_table if "target" in records[0] else class_table if options["per_class"] else run_table
-        if options["per_class"] and table_format != "csv":  # a CSV file holds one table
-            click.echo(run_table(records).render(table_format) + "\n")
-        table_printer(table_of, table_format)(records)
-
-    records = run_and_print(rvbench.run, options, as_json, show, table_format)
+    records = run_and_print(rvbench.run, options, as_json, table_format)
     if fail_under is None or options["dry_run"]:
         return
     if (lowest := min(record["robust_accuracy"] for record in records)) < fail_under:

@@ -45,9 +45,9 @@ class Images:
     def subset(self, rows: Tensor) -> "Images":
         return Subset(self, rows)
 
-    def slices(self, most: int) -> Iterator[slice]:
-        """Fixed, consecutive parts of at most `most` images; fewer where images are large, to bound memory."""
-        size = max(1, min(most, 2**23 // torch.Size(self.shape).numel()))
+    def slices(self, most: int, values: int = 2**23) -> Iterator[slice]:
+        """Fixed, consecutive parts of at most `most` images; fewer where they would hold more than `values` numbers."""
+        size = max(1, min(most, values // torch.Size(self.shape).numel()))
         return (slice(start, min(start + size, len(self))) for start in range(0, len(self), size))
 
     def first(self, n: int, seed: int = 0) -> "Images":

@@ -20,6 +20,7 @@ from rvbench.core.progress import say
 from rvbench.core.threat import Threat
 from rvbench.evaluation.freshness import read_fresh, torch_release
 from rvbench.evaluation.inspection import reject_class_notes
+from rvbench.evaluation.kept_points import Harmed, Keep, most_harmed
 from rvbench.evaluation.prepared import PreparedModel
 from rvbench.evaluation.shards import Shard, ShardResult
 from rvbench.records.outcomes import Outcomes, concatenate
@@ -65,9 +66,10 @@ class Cell:
     store: Store
     source: PreparedModel | None = None
     smaller: "Cell | None" = None  # the finished cell at the next smaller radius, whose points count here too
-    keep_points: bool = False
+    keep: Keep = Keep.NOTHING
     record: StoredRun | None = None
     points: Tensor | None = None  # each image's worst point, if they are kept
+    examples: list[Harmed] = field(default_factory=list)  # the few that were harmed most, unless nothing is kept
     _results: dict[int, ShardResult] = field(default_factory=dict)
     _computed: bool = False
     _earlier_names: set[str] = field(default_factory=set)
@@ -87,35 +89,42 @@ class Cell:
     def missing_shards(self) -> dict[int, Shard]:
         """What remains to be run, by index, after taking all that the store has."""
         stored: StoredRun | None = read_fresh(self.store, self._kind, self.key, str(self))
-        if stored and not self.keep_points:
+        if stored and not self.keep:
             self._answer_with(stored)
             return {}
         self._earlier_names = {defense_label(stored), *stored.get("asked_as", ())} if stored else set()
         for index in range(len(self._slices)):
             if result := self._read_shard(index):
-                self._results[index] = result
+                self._take(index, result)
         missing = {index: self._shard(rows) for index, rows in enumerate(self._slices) if index not in self._results}
         self._finish_if_complete()
         return missing
 
     def missing_slices(self) -> list[slice]:
         """The images that `missing_shards` would cover, found without computing or writing anything."""
-        if not self.keep_points and read_fresh(self.store, self._kind, self.key):
+        if not self.keep and read_fresh(self.store, self._kind, self.key):
             return []
         return [rows for index, rows in enumerate(self._slices) if not self._read_shard(index)]
 
-    def keep(self, index: int, result: ShardResult) -> None:
-        key = digest(self.key, index)
+    def save(self, index: int, result: ShardResult) -> None:
+        key = self._shard_key(index)
         for model in filter(None, (self.prepared, self.source)):
             model.identity(self.store).keep(self.store)
         if result.points is not None and (path := self.store.path("shards", key, ".safetensors")):
             with atomic_write(path) as file:
-                file.write(save({"points": result.points}))
+                rows = {} if result.rows is None else {"rows": torch.tensor(result.rows, dtype=torch.int64)}
+                file.write(save({"points": result.points, **rows}))
         self.store.write("shards", key, {**result.record, "torch": torch_release()})
 
     def add(self, index: int, result: ShardResult) -> None:
-        self._results[index], self._computed = result, True
+        self._computed = True
+        self._take(index, result)
         self._finish_if_complete()
+
+    def _take(self, index: int, result: ShardResult) -> None:
+        rows = self._slices[index]
+        self.examples = most_harmed([*self.examples, *result.harmed(self._before[rows], rows.start)])
+        self._results[index] = result if self.keep is Keep.ALL else ShardResult(result.record, None)
 
     @property
     def _kind(self) -> str:
@@ -123,7 +132,12 @@ class Cell:
 
     @cached_property
     def _slices(self) -> list[slice]:
-        return list(self.prepared.conditions.images.slices(self.attack.attack.shard_size))
+        return self.prepared.conditions.shard_slices(self.attack.attack.shard_size)
+
+    def _shard_key(self, index: int) -> str:
+        """Another device may cut the images elsewhere."""
+        usual = next(self.prepared.conditions.images.slices(self.attack.attack.shard_size))
+        return digest(self.key, index, *([] if self._slices[0] == usual else [self._slices[0].stop]))
 
     @cached_property
     def _before(self) -> Outcomes:
@@ -144,21 +158,26 @@ class Cell:
             seed=(conditions.seed, self.attack.name, asdict(self.threat), rows.start),
             judge_seed=(conditions.seed, rows.start),
             device=conditions.device,
-            keep_points=self.keep_points,
+            keep=self.keep,
             wanted=None if self.prepared.wanted is None else self.prepared.wanted[rows].clone(),
             eight_bit=conditions.goal.eight_bit,
         )
 
     def _read_shard(self, index: int) -> ShardResult | None:
-        key = digest(self.key, index)
+        key = self._shard_key(index)
         record, path = read_fresh(self.store, "shards", key), self.store.path("shards", key, ".safetensors")
-        if record and not self.keep_points:
+        if record and not self.keep:
             return ShardResult(record, None)
         if record and path and path.exists():
             try:
-                return ShardResult(record, load_file(path)["points"])
+                tensors = load_file(path)
             except SafetensorError:
                 say(f"{path} is truncated or damaged: computing it again.")
+                return None
+            if "rows" not in tensors:
+                return ShardResult(record, tensors["points"])
+            if self.keep is Keep.EXAMPLES:
+                return ShardResult(record, tensors["points"], tensors["rows"].tolist())
         return None
 
     def _answer_with(self, stored: StoredRun) -> None:
@@ -197,7 +216,7 @@ class Cell:
         # Only a randomised model's fresh draws can make the new points score higher; then the old ones stand.
         improved = outcomes.accuracy <= self._before.accuracy
         outcomes = outcomes if improved else self._before
-        if self.keep_points:
+        if self.keep is Keep.ALL:
             self.points = self._assemble_points(results if improved else [])
         self._results.clear()
         record: StoredRun = {

@@ -17,6 +17,7 @@ from rvbench.evaluation.dry_run import plan_work
 from rvbench.evaluation.failures import Failure
 from rvbench.evaluation.freshness import read_fresh
 from rvbench.evaluation.judge import require_finite_logits, true_float32
+from rvbench.evaluation.kept_points import Keep
 from rvbench.evaluation.prepared import Conditions, PreparedModel, prepare
 from rvbench.evaluation.runner import Grid, run_grids
 from rvbench.evaluation.scheduler import PendingModel
@@ -49,7 +50,7 @@ class DetectionSetup:
         Each radius has a grid of its own: a point kept from a smaller radius would be harder to detect.
         """
         attacks = self.aware if guard else self.unaware
-        return Grid([self.classifier], attacks, [threat], self.conditions, guard, keep_points=True)
+        return Grid([self.classifier], attacks, [threat], self.conditions, guard, keep=Keep.ALL)
 
     def rows(self) -> list[tuple[Json, Sequence[NamedAttack]]]:
         """The names of each record of one detector and threat, and the attacks whose points it may use."""
@@ -109,7 +110,7 @@ def plan_detection(
 
 def _names(detection: DetectionSetup, guard: NamedModel) -> Json:
     assert isinstance(detection.classifier, NamedModel)
-    defense = {"defense": detection.classifier.name, "defense_changes": detection.classifier.changes}
+    defense = detection.classifier.names()
     return {"detector": guard.name, "detector_changes": guard.changes, **defense, **detection.conditions.fields()}
 
 

@@ -61,7 +61,7 @@ def _cells(
     is_trained = isinstance(named, NamedModel) and not isinstance(grid.source, PendingModel)
     attacked, per_pass = source if grid.source else prepared, 0.0
     for attack in grid.attacks:
-        slices = list(grid.conditions.images.slices(attack.attack.shard_size))
+        slices = grid.conditions.shard_slices(attack.attack.shard_size)
         curve = grid.curve(prepared, attack, source, store) if prepared and is_trained else None
         for position, threat in enumerate(grid.radii):
             missing = curve[position].missing_slices() if curve else slices

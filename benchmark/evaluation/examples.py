@@ -13,6 +13,7 @@ from rvbench.core.files import atomic_write
 from rvbench.core.seeds import seeded
 from rvbench.evaluation.cells import Cell
 from rvbench.evaluation.judge import true_float32
+from rvbench.evaluation.kept_points import EXAMPLES, most_harmed
 from rvbench.evaluation.prepared import PreparedModel, prepare
 from rvbench.records.outcomes import Outcomes, worst_case_choice
 from rvbench.records.summaries import robust_outcomes
@@ -46,15 +47,13 @@ class Examples:
         with atomic_write(path) as file:
             np.savez(file, x=self.points.numpy(), y=self.prepared.conditions.images.labels.numpy(), adversarial=True)
 
-    def gallery(self, count: int = 8) -> list[Example]:
-        """The images that the attack harmed most."""
-        conditions = self.prepared.conditions
-        rows = torch.from_numpy(
-            np.argsort(self.outcomes.per_sample - self.prepared.unattacked.per_sample, kind="stable")[:count]
-        )
-        (x, y), points = conditions.images[rows], self.points[rows]
-        with prepare(self.prepared.named, conditions) as prepared, seeded("gallery"), torch.no_grad():
-            with true_float32(conditions.device):
-                logits = [prepared.target(batch.to(conditions.device)) for batch in (x, points)]
-            before, after = (each.argmax(1).tolist() for each in logits)
-        return [Example(*fields) for fields in zip(x.numpy(), points.numpy(), y.tolist(), before, after, strict=True)]
+
+def gallery(cells: Sequence[Cell]) -> list[Example]:
+    """The images that the attacks harmed most, or the first ones if none was attacked."""
+    named, conditions = cells[0].prepared.named, cells[0].prepared.conditions
+    harmed = most_harmed(each for cell in cells for each in cell.examples)
+    x, y = conditions.images[torch.tensor([each.row for each in harmed]) if harmed else slice(EXAMPLES)]
+    points = torch.stack([each.point for each in harmed]) if harmed else x
+    with prepare(named, conditions) as prepared, seeded("gallery"), torch.no_grad(), true_float32(conditions.device):
+        before, after = (prepared.target(batch.to(conditions.device)).argmax(1).tolist() for batch in (x, points))
+    return [Example(*fields) for fields in zip(x.numpy(), points.numpy(), y.tolist(), before, after, strict=True)]

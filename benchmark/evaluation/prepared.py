@@ -9,6 +9,7 @@ from importlib.metadata import version
 
 import torch
 
+from rvbench.core.devices import gibibytes
 from rvbench.core.errors import Finding, UserError
 from rvbench.core.fingerprint import tensor_digest
 from rvbench.core.keys import digest
@@ -60,9 +61,15 @@ class Conditions:
 
     @property
     def starting_batch_size(self) -> int:
-        """256 small images, or as many pixels in larger ones; four times that on a GPU."""
+        """256 small images, or as many pixels in larger ones. A GPU takes that for each GiB, up to 2,048 images."""
         fitting = max(4, min(256, 256 * 3 * 32 * 32 // torch.Size(self.images.shape).numel()))
-        return self.batch_size or fitting * (4 if self.device.type == "cuda" else 1)
+        return self.batch_size or (
+            min(2048, fitting * gibibytes(self.device)) if self.device.type == "cuda" else fitting
+        )
+
+    def shard_slices(self, most: int) -> list[slice]:
+        """Those of large images are larger on a GPU. Its memory plays no part, so that a job can resume on another."""
+        return list(self.images.slices(most, 2**26) if self.device.type == "cuda" else self.images.slices(most))
 
     def fields(self) -> Sample:
         return {"dataset": self.dataset, "profile": self.profile, "n": len(self.images), "seed": self.seed}
@@ -136,7 +143,7 @@ class PreparedModel:
         return self.findings + labels + accuracy_findings(accuracy, n, classes, self.named.recorded_accuracy)
 
     def names(self) -> ModelNames:
-        return {"defense": self.named.name, "defense_changes": self.named.changes, **self.conditions.fields()}
+        return self.named.names() | self.conditions.fields()
 
     def clean_fields(self) -> Clean:
         interval = accuracy_interval(self.clean.accuracy, len(self.clean))

@@ -8,6 +8,7 @@ from rvbench.core.errors import UserError
 from rvbench.core.threat import Threat
 from rvbench.evaluation.cells import Cell, NamedAttack, require_norms
 from rvbench.evaluation.failures import Failure
+from rvbench.evaluation.kept_points import Keep
 from rvbench.evaluation.prepared import Conditions, PreparedModel
 from rvbench.evaluation.scheduler import PendingModel, Scheduler
 from rvbench.evaluation.shards import Shard, ShardResult, run_shard
@@ -44,7 +45,7 @@ class Grid:
     threats: Sequence[Threat]
     conditions: Conditions
     source: NamedModel | PendingModel | None = None  # the model that points are crafted on, if it is another
-    keep_points: bool = False
+    keep: Keep = Keep.NOTHING
 
     def __post_init__(self) -> None:
         require_norms(self.attacks, self.threats)
@@ -60,7 +61,7 @@ class Grid:
         cells: list[Cell] = []
         for threat in self.radii:
             smaller = cells[-1] if cells and cells[-1].threat.norm == threat.norm else None
-            cells.append(Cell(prepared, attack, threat, store, source, smaller, self.keep_points))
+            cells.append(Cell(prepared, attack, threat, store, source, smaller, self.keep))
         return cells
 
     def add_to(self, scheduler: Scheduler) -> Report:
@@ -107,10 +108,10 @@ def run_grid(
     store: Store,
     *,
     source: NamedModel | PendingModel | None = None,
-    keep_points: bool = False,
+    keep: Keep = Keep.NOTHING,
     workers: Workers = IN_PROCESS,
 ) -> Report:
-    return run_grids([Grid(models, attacks, threats, conditions, source, keep_points)], store, workers)[0]
+    return run_grids([Grid(models, attacks, threats, conditions, source, keep)], store, workers)[0]
 
 
 def _run_curve(scheduler: Scheduler, curve: list[Cell], failures: list[Failure]) -> None:
@@ -146,7 +147,7 @@ class _Pending:
                 function=run_shard,
                 work=shard,
                 reused=("target", "source"),
-                keep=partial(self.cell.keep, index),
+                keep=partial(self.cell.save, index),
                 then=partial(self.ended, index),
                 failed=partial(self.ended, index),
             )

@@ -22,6 +22,7 @@ from rvbench.data.images import Images
 from rvbench.evaluation.adaptation import unchanged_weights
 from rvbench.evaluation.eight_bit import onto_grid, reachable
 from rvbench.evaluation.judge import check_proposal, judge, require_finite_logits, true_float32
+from rvbench.evaluation.kept_points import Harmed, Keep, most_harmed
 from rvbench.evaluation.targeted import two_class_problems
 from rvbench.records.outcomes import Outcomes, concatenate
 from rvbench.records.schema import StoredShard
@@ -42,7 +43,7 @@ class Shard:
     seed: tuple
     judge_seed: tuple  # the same for all attacks, so that a randomised model's draws are shared between them
     device: torch.device
-    keep_points: bool
+    keep: Keep
     wanted: Tensor | None = None  # under a targeted goal, the class for each image
     eight_bit: bool = False
 
@@ -54,7 +55,15 @@ class Shard:
 @dataclass(frozen=True)
 class ShardResult:
     record: StoredShard
-    points: Tensor | None  # of the record's new rows
+    points: Tensor | None
+    rows: list[int] | None = None  # those of the points, if they are not all of the record's new rows
+
+    def harmed(self, before: Outcomes, first_row: int = 0) -> list[Harmed]:
+        if self.points is None:
+            return []
+        changes = Outcomes.from_json(self.record["outcomes"]).per_sample - before.per_sample
+        pairs = zip(self.record["new_rows"] if self.rows is None else self.rows, self.points, strict=True)
+        return most_harmed(Harmed(float(changes[row]), first_row + row, point) for row, point in pairs)
 
 
 def hardware(device: torch.device) -> str:
@@ -141,4 +150,7 @@ def _attack_and_judge(shard: Shard, on_pass: Callable[[int], object] | None) -> 
         "warnings": list(map(remark, ledger.warnings.values())),
         "notes": list(map(remark, ledger.notes)),
     }
-    return ShardResult(record, points.cpu()[torch.from_numpy(better)] if shard.keep_points else None)
+    result = ShardResult(record, points.cpu()[torch.from_numpy(better)] if shard.keep else None)
+    if shard.keep is Keep.EXAMPLES and (few := result.harmed(shard.before)):
+        return ShardResult(record, torch.stack([each.point for each in few]), [each.row for each in few])
+    return result

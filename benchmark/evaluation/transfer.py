@@ -27,6 +27,7 @@ from rvbench.models.named import NamedModel
 from rvbench.records.outcomes import Outcomes, concatenate
 from rvbench.records.schema import Json, StoredTransfer
 from rvbench.records.statistics import accuracy_interval
+from rvbench.records.transfers import success_fields
 
 
 def members_of(named: NamedModel) -> list[NamedModel]:
@@ -73,18 +74,17 @@ class Transfer:
         report = TransferReport([None] * (len(self.threats) * len(self.attacks)))
 
         def start(named: NamedModel) -> None:
-            self._start(scheduler, report, named.name, members_of(named), named.changes)
+            self._start(scheduler, report, members_of(named), named.names())
 
         if isinstance(self.ensemble, Sequence):
-            self._start(scheduler, report, " + ".join(member.name for member in self.ensemble), self.ensemble, {})
+            name = " + ".join(member.name for member in self.ensemble)
+            self._start(scheduler, report, self.ensemble, {"defense": name, "defense_changes": {}})
         else:
             scheduler.once_trained(self.ensemble, self.conditions.device, start, report.failures)
         return report
 
-    def _start(
-        self, scheduler: Scheduler, report: TransferReport, name: str, members: Sequence[NamedModel], changes: Json
-    ) -> None:
-        conditions = self.conditions
+    def _start(self, scheduler: Scheduler, report: TransferReport, members: Sequence[NamedModel], whole: Json) -> None:
+        conditions, name = self.conditions, whole["defense"]
         if len(members) < 2:
             raise UserError("Transfer needs at least two models.")
         prepared_models = [scheduler.enter(member, conditions) for member in members]
@@ -94,7 +94,7 @@ class Transfer:
         identities = [prepared.identity(scheduler.store) for prepared in prepared_models]
 
         def submit(place: int, threat: Threat, attack: NamedAttack) -> None:
-            names = {"ensemble": name, "defense": name, "defense_changes": changes, **conditions.fields()}
+            names = {"ensemble": name, **whole, **conditions.fields()}
             names |= {"attack": attack.name, "attack_changes": attack.changes, **asdict(threat)}
             names["members"] = [member.name for member in members]
             work = [identity.key for identity in identities], attack.identity, asdict(threat)
@@ -102,7 +102,8 @@ class Transfer:
             label = f"{name}, transfer, {attack.name}, {threat}"
 
             def fill(record: Json, cached: bool = False) -> None:
-                report.places[place] = cast(StoredTransfer, {**record, **names, "cached": cached})
+                success = success_fields(record["outcomes"], [prepared.clean for prepared in prepared_models])
+                report.places[place] = cast(StoredTransfer, {**record, **success, **names, "cached": cached})
 
             def keep(record: Json) -> None:
                 for identity in identities:
@@ -137,7 +138,7 @@ class _Matrix:
 def _measure(work: _Matrix, on_pass: OnPass) -> Json:
     prepared_models, attack, threat = work.prepared_models, work.attack, work.threat
     conditions, started, ledger = prepared_models[0].conditions, time.perf_counter(), Ledger(on_pass=on_pass)
-    slices, targets = list(conditions.images.slices(attack.attack.shard_size)), [e.target for e in prepared_models]
+    slices, targets = conditions.shard_slices(attack.attack.shard_size), [e.target for e in prepared_models]
 
     def score_all(attacked: int, rows: slice) -> list[Outcomes]:
         x, y = (tensor.to(conditions.device) for tensor in conditions.images[rows])
@@ -162,6 +163,8 @@ def _measure(work: _Matrix, on_pass: OnPass) -> Json:
         "average_transfer_robustness": average,
         "ci95": list(accuracy_interval(average, n)),
         "member_clean_accuracy": [prepared.clean.accuracy for prepared in prepared_models],
+        "member_clean_outcomes": [prepared.clean.to_json() for prepared in prepared_models],
+        **success_fields([[cell.to_json() for cell in row] for row in outcomes], [e.clean for e in prepared_models]),
         "forward_passes": ledger.forward,
         "backward_passes": ledger.backward,
         "seconds": time.perf_counter() - started,

@@ -19,6 +19,8 @@ from rvbench.core.keys import digest
 from rvbench.core.seeds import seeded
 from rvbench.models.tracebacks import describe_error
 
+FILE_PREFIX = "rvbench_user_"  # of the name under which a user's file is imported
+
 
 @dataclass
 class Source:
@@ -55,7 +57,7 @@ def import_file(file: Path) -> Source:
         code = path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
-    name = f"rvbench_user_{digest(str(path), code.hex())[:12]}"
+    name = f"{FILE_PREFIX}{digest(str(path), code.hex())[:12]}"
     if name not in _sources:
         # As a package, so that `from .layers import Block` works too.
         spec = importlib.util.spec_from_file_location(name, path, submodule_search_locations=[str(path.parent)])

@@ -32,7 +32,7 @@ def _columns(record: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield name, ", ".join(dict.fromkeys(remark["code"] for remark in value))
         elif name.endswith("_changes"):
             yield name, changes_label(value)
-        elif name == "attacks" and isinstance(value, dict):
-            yield from ((f"attacks.{attack}", accuracy) for attack, accuracy in value.items())
+        elif name in ("attacks", "training") and isinstance(value, dict):
+            yield from ((f"{name}.{part}", each) for part, each in value.items())
         else:
             yield name, math.nan if value is None and f"{name}_ci95" in record else value

@@ -25,14 +25,18 @@ def is_clearly_above(first: Outcomes, second: Outcomes) -> bool:
 
 def findings_between(attacks: Mapping[str, Outcomes]) -> list[Finding]:
     """Among attacks on one model, images and threat."""
-    pgd = attacks.get("pgd")
-    return [
+    pgd, cascade, mora = map(attacks.get, ("pgd", "cascade", "mora"))
+    findings = [
         Finding(
             code, f"{name} leaves {attacks[name].accuracy:.1%} and pgd {pgd.accuracy:.1%} (n = {len(pgd)}). {meaning}"
         )
         for name, (code, meaning) in _SHOULD_NOT_BEAT_PGD.items()
         if pgd is not None and name in attacks and is_clearly_above(pgd, attacks[name])
     ]
+    if cascade is not None and mora is not None and is_clearly_above(cascade, mora):
+        evidence = f"mora leaves {mora.accuracy:.1%} and cascade {cascade.accuracy:.1%} (n = {len(mora)})."
+        findings.append(Finding("mora_stronger", f"{evidence} Report the worst case of both."))
+    return findings
 
 
 def findings_across_radii(radii: Mapping[float, Outcomes]) -> list[Finding]:

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from rvbench.records.schema import LeaderboardRow, RankedRow, ShortDigests, StoredRun
-from rvbench.records.summaries import attack_label, defense_label, worst_case_run
+from rvbench.records.summaries import attack_label, defense_label, labelled, worst_case_run
+from rvbench.records.training import stored_training
 
 # A figure from other attacks alone may be far too high, so it is ranked apart.
 STRONG_ATTACKS = {"cascade", "autoattack"}
@@ -40,7 +41,8 @@ def _row(runs: list[StoredRun]) -> RankedRow:
     for run in runs:
         by_attack[attack_label(run)] = min(run["robust_accuracy"], by_attack.get(attack_label(run), 1.0))
     names = {name for run in runs for name in (defense_label(run), *run.get("asked_as", ()))}
-    return {
+    training = stored_training(next((run for run in runs if "training" in run), runs[0]))
+    row: RankedRow = {
         **worst_case_run(runs),
         **short_digests(runs[0]),
         "attacks": by_attack,
@@ -50,11 +52,12 @@ def _row(runs: list[StoredRun]) -> RankedRow:
         "runs": runs,
         "rank": None,
     }
+    return row | {"training": training} if training else row
 
 
 def row_names(row: LeaderboardRow) -> set[str]:
     """What a user may call this row's model."""
-    names = defense_label(row), *row["other_names"]
+    names = defense_label(row), labelled(row["defense"], row["defense_changes"]), *row["other_names"]
     return {*names, row["model"], *(f"{name}@{row['model']}" for name in names)}
 
 

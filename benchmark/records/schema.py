@@ -19,9 +19,18 @@ class Sample(TypedDict):
     seed: int
 
 
+class Training(TypedDict):
+    architecture: str
+    parameters: int | None
+    train_eps: float | None
+    schedule: str
+
+
 class ModelNames(Sample):
     defense: str
     defense_changes: Json
+    name: NotRequired[str]  # from --name; printed but not stored
+    training: NotRequired[Training]  # of a model that rvbench trained
 
 
 class ThreatFields(TypedDict):
@@ -154,6 +163,11 @@ class TransferRecord(Attacked):
     average_transfer_robustness: float
     ci95: Interval
     member_clean_accuracy: list[float]
+    # These four are always printed, but older stored records lack them.
+    n_all_right: NotRequired[int]  # the images that every member gets right; without any, the next three are None
+    success_matrix: NotRequired[list[list[float]] | None]
+    success_rate: NotRequired[float | None]
+    success_ci95: NotRequired[Interval | None]
 
 
 class DetectionRecord(Attacked):
@@ -161,6 +175,7 @@ class DetectionRecord(Attacked):
 
     detector: str
     detector_changes: Json
+    detector_name: NotRequired[str]
     aware: bool
     n_attacked: int
     n_successful: int
@@ -185,6 +200,7 @@ class TrainingRecord(ModelNames, Clean):
 class Comparison(ThreatFields):
     first: str
     second: str
+    measure: str  # "robust", or "transfer", where the accuracies are averages over the members
     attacks: list[str]
     dataset: str
     n: int
@@ -193,7 +209,8 @@ class Comparison(ThreatFields):
     ci95: Interval
     clean_accuracies: list[float]
     clean_difference: float
-    clean_ci95: Interval
+    clean_ci95: Interval | None  # None for a transfer that was stored without its clean outcomes
+    warnings: list[Remark]
 
 
 class PlannedJob(Sample, GoalFields):
@@ -237,6 +254,7 @@ class RankedRow(LeaderboardRow, StoredRun):
 
 class StoredTransfer(TransferRecord):
     outcomes: list[list[Json]]  # by the member attacked, then by the member tested
+    member_clean_outcomes: NotRequired[list[Json]]
     provenance: Json
 
 

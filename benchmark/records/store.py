@@ -14,7 +14,7 @@ from rvbench.core.progress import warn
 
 STORE_VERSION = 1
 RESULT_KINDS = ("runs", "transfers", "detections", "targeted", "eight_bit", "certificates", "distances", "corruptions")
-KINDS = ("shards", *RESULT_KINDS, "papers")
+KINDS = ("shards", *RESULT_KINDS, "papers", "audits", "binarizations", "names")
 
 
 def _checksum(record: Mapping[str, Any]) -> int:

@@ -11,7 +11,7 @@ from rvbench.records.statistics import accuracy_interval
 
 WORST_CASE = "worst_case"
 
-_INTERNAL = ("outcomes", "provenance", "runs", "asked_as")
+_INTERNAL = ("outcomes", "provenance", "runs", "asked_as", "member_clean_outcomes")
 _OF_ONE_ATTACK = ("detector_ignored", "single_draws")  # weaknesses that another attack in the worst case makes up for
 
 
@@ -85,7 +85,7 @@ def labelled(name: str, changes: Json) -> str:
 
 
 def defense_label(record: ModelNames) -> str:
-    return labelled(record["defense"], record["defense_changes"])
+    return record.get("name") or labelled(record["defense"], record["defense_changes"])
 
 
 def attack_label(record: Attacked) -> str:

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from rvbench.records.schema import RunRecord
 from rvbench.records.summaries import WORST_CASE, defense_label
-from rvbench.reports.runs import remarks, run_table, scale, threat_label
+from rvbench.reports.remarks import remarks
+from rvbench.reports.runs import run_table, scale, threat_label
 from rvbench.reports.tables import markdown_text, percent
 
 

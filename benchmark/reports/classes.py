@@ -5,7 +5,8 @@ from typing import Any
 
 from rvbench.records.schema import RunRecord
 from rvbench.records.summaries import attack_label, defense_label
-from rvbench.reports.runs import threat_label
+from rvbench.reports.radius_table import Entry, radius_table
+from rvbench.reports.runs import scale, threat_label
 from rvbench.reports.tables import Table, percent
 
 
@@ -26,4 +27,14 @@ def class_table(records: Sequence[RunRecord]) -> Table:
         ]
         numbers += parts
     header = ["defense", "attack", "threat", "class", "n", "clean %", "robust %", "remark"]
-    return Table("Accuracy by class, with 95% intervals.", header, rows, numbers)
+    return Table("Accuracy by class, with 95% intervals.", header, rows, numbers, labels=4)
+
+
+def paper_class_table(records: Sequence[RunRecord]) -> Table:
+    entries = []
+    for run in {(defense_label(run), threat_label(run)): run for run in records}.values():
+        for part in run["per_class"]:
+            figure = percent(part["robust_accuracy"], part["ci95"])
+            clean = percent(part["clean_accuracy"], part["clean_ci95"])
+            entries.append(Entry(f"{defense_label(run)}, {part['name']}", attack_label(run), run, figure, clean))
+    return radius_table(f"Accuracy in % by class ({scale(records[0])}), with 95% intervals.", entries)

@@ -5,12 +5,17 @@ from typing import Any
 
 from rvbench.records.schema import DetectionRecord
 from rvbench.records.summaries import attack_label, defense_label, labelled
+from rvbench.reports.radius_table import Entry, radius_table
 from rvbench.reports.runs import scale, threat_label
 from rvbench.reports.tables import Table, percent
 
 
 def detector_label(record: DetectionRecord) -> str:
-    return labelled(record["detector"], record["detector_changes"])
+    return record.get("detector_name") or labelled(record["detector"], record["detector_changes"])
+
+
+def attacker_label(record: DetectionRecord) -> str:
+    return "knows the detector" if record["aware"] else attack_label(record)
 
 
 def _figure(record: Mapping[str, Any], name: str) -> str:
@@ -41,6 +46,17 @@ def detection_table(records: Sequence[DetectionRecord]) -> Table:
         "are set on held-out images, for 5% false positives unless a detector's name says otherwise. Detection counts "
         "the examples that fooled the classifier; wrong and accepted is a share of all attacked images."
     )
-    return Table(
-        caption, ["detector", "threat", "attack", "knows detector", "fooled", *figures.values()], rows, records
-    )
+    header = ["detector", "threat", "attack", "knows detector", "fooled", *figures.values()]
+    return Table(caption, header, rows, records, labels=3)
+
+
+def paper_detection_tables(records: Sequence[DetectionRecord]) -> list[Table]:
+    tables = []
+    for name, words in (("balanced_accuracy", "Balanced accuracy in %"), ("auroc", "AUROC")):
+        entries = [
+            Entry(detector_label(record), attacker_label(record), record, _figure(record, name), "")
+            for record in records
+        ]
+        caption = f"{words} in front of {defense_label(records[0])} ({scale(records[0])}), with 95% intervals."
+        tables.append(radius_table(caption, entries))
+    return tables

@@ -7,6 +7,7 @@ from itertools import groupby
 from rvbench.records.ranking import board_of
 from rvbench.records.schema import Comparison, LeaderboardRow
 from rvbench.records.summaries import defense_label
+from rvbench.reports.radius_table import Entry, radius_table
 from rvbench.reports.runs import BETWEEN, certified_label, has_certificates, threat_label
 from rvbench.reports.tables import Table, percent
 
@@ -18,6 +19,27 @@ _UNRANKED = (
 
 def leaderboard_tables(rows: Sequence[LeaderboardRow]) -> list[Table]:
     return [_board(list(board)) for _, board in groupby(rows, board_of)]
+
+
+def paper_leaderboard_tables(rows: Sequence[LeaderboardRow]) -> list[Table]:
+    """One for each set of images, with the worst case at each threat."""
+    tables = []
+    for _, group in groupby(rows, lambda row: board_of(row)[:3]):
+        alike = list(group)
+        if len({board_of(row) for row in alike}) == 1:
+            tables.append(_board(alike))
+            continue
+        labels = {row["model"]: defense_label(row) for row in alike}
+        namesakes, entries = Counter(labels.values()), []
+        for row in alike:
+            label = labels[row["model"]] + (f"@{row['model']}" if namesakes[labels[row["model"]]] > 1 else "")
+            figure = percent(row["robust_accuracy"], row["ci95"])
+            clean = percent(row["clean_accuracy"], row["clean_ci95"])
+            entries.append(Entry(label, "worst case" if row["rank"] else "weak attacks only", row, figure, clean))
+            entries += [Entry(label, "certified", row, certified_label(row), clean)] * has_certificates([row])
+        caption = f"Accuracy in % on {row['dataset']} (images {row['images']}), n = {row['n']}, with 95% intervals."
+        tables.append(radius_table(caption, entries))
+    return tables
 
 
 def flat_leaderboard(rows: Sequence[LeaderboardRow]) -> Table:
@@ -71,10 +93,12 @@ def _board(rows: list[LeaderboardRow]) -> Table:
         f"Accuracy in %, with 95% intervals.{BETWEEN * proven}{'' if all(row['rank'] for row in rows) else _UNRANKED}"
     )
     header = ["rank", "defense", "profile", "clean", *attacks, "worst case", *["certified"] * proven, "warnings"]
-    return Table(caption, header, lines)
+    return Table(caption, header, lines, labels=2)
 
 
 def comparison_table(records: Sequence[Comparison]) -> Table:
+    """For records of one measure."""
+
     def verdict(record: Comparison) -> str:
         low, high = record["ci95"]
         return record["first"] if low > 0 else record["second"] if high < 0 else "undecided"
@@ -82,13 +106,33 @@ def comparison_table(records: Sequence[Comparison]) -> Table:
     rows = [
         [
             *(record["dataset"], str(record["n"]), threat_label(record), ", ".join(record["attacks"])),
-            percent(record["clean_difference"], record["clean_ci95"]),
+            percent(record["clean_difference"], record["clean_ci95"]) if record["clean_ci95"] else "",
             " and ".join(map(percent, record["robust_accuracies"])),
             percent(record["difference"], record["ci95"]),
             verdict(record),
         ]
         for record in records
     ]
+    first, is_transfer = records[0], all(record["measure"] == "transfer" for record in records)
     header = ["dataset", "n", "threat", "attacks", "clean difference", "robust %", "robust difference", "more robust"]
-    caption = f"{records[0]['first']} minus {records[0]['second']}, in points, paired by image, with 95% intervals."
-    return Table(caption, header, rows, records)
+    caption = f"{first['first']} minus {first['second']}, in points, paired by image, with 95% intervals."
+    if is_transfer:
+        header[-1] = "less transfer"
+        caption += " The figures are the members' mean accuracy on each other's examples, so more means less transfer."
+    return Table(caption, header, rows, records, labels=4)
+
+
+def paper_comparison_table(records: Sequence[Comparison]) -> Table:
+    """For records of one measure and one set of images."""
+    entries = []
+    for record in records:
+        attacks, names = ", ".join(record["attacks"]), (record["first"], record["second"])
+        for name, robust, clean in zip(names, record["robust_accuracies"], record["clean_accuracies"], strict=True):
+            entries.append(Entry(name, attacks, record, percent(robust), percent(clean)))
+        gap = percent(record["difference"], record["ci95"])
+        entries.append(
+            Entry("Difference", attacks, record, gap, percent(record["clean_difference"], record["clean_ci95"]))
+        )
+    figure = "Accuracy" if record["measure"] == "robust" else "The members' accuracy on each other's examples"
+    caption = f"{figure} in % on {record['dataset']}, n = {record['n']}. Differences are paired, with 95% intervals."
+    return radius_table(caption, entries)

@@ -46,6 +46,13 @@ def distance_table(records: Sequence[DistanceRecord]) -> Table:
     return Table(caption, header, rows, numbers)
 
 
+def paper_distance_table(records: Sequence[DistanceRecord]) -> Table:
+    table, first = distance_table(records), records[0]
+    kept = [index for index, name in enumerate(table.header) if name not in ("norm", "dataset", "n")]
+    header, *rows = ([row[index] for index in kept] for row in [table.header, *table.rows])
+    return Table(f"{table.caption} The norm is {first['norm']} ({scale(first)}).", header, rows)
+
+
 def corruption_table(records: Sequence[CorruptionRecord]) -> Table:
     """Each row ends with the record that has no severity, which is the mean of those before it."""
     rows, numbers, severities = [], [], {}
@@ -57,4 +64,4 @@ def corruption_table(records: Sequence[CorruptionRecord]) -> Table:
         rows.append([defense_label(record), record["corruption"], *figures])
         numbers.append({**record, **{f"accuracy.{level}": value for level, value in severities.items()}})
     caption = f"Accuracy in % by severity ({scale(records[0])}), with 95% intervals."
-    return Table(caption, ["defense", "corruption", *map(str, severities), "all severities"], rows, numbers)
+    return Table(caption, ["defense", "corruption", *map(str, severities), "all severities"], rows, numbers, labels=2)

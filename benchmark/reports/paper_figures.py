@@ -24,7 +24,7 @@ from rvbench.reports.paper_pictures import (
     saliency,
 )
 from rvbench.reports.paper_tables import scale_label
-from rvbench.reports.plots import plain, save_figure
+from rvbench.reports.plot_style import plain, save_figure
 
 VALIDATION_IMAGES = 1000  # of a history that was stored without its own count
 

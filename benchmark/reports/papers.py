@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from rvbench.papers.claims import CAVEAT, NOT_RUN, Verdict, claimed_cells, claims_at, verdict
 from rvbench.papers.experiment import Claim, Exhibit
 from rvbench.papers.results import Results
+from rvbench.reports.latex import latex_text
 from rvbench.reports.paper_tables import PROTOCOL, WORST, Section, table_section
-from rvbench.reports.tables import Table, latex_text, markdown_text
+from rvbench.reports.tables import Table, markdown_text
 
 FORMATS = {"markdown": "md", "latex": "tex", "csv": "csv"}
 

@@ -3,55 +3,68 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rvbench.core.files import atomic_write
 from rvbench.core.radius import format_eps
 from rvbench.records.schema import RunRecord
 from rvbench.records.summaries import attack_label, defense_label
-from rvbench.reports.runs import scale
+from rvbench.reports.plot_style import Bar, add_band, curve_axes, line_style, plain, plot_bars, save_figure
+from rvbench.reports.runs import scale, threat_label
 
 if TYPE_CHECKING:
     from rvbench.evaluation.examples import Example
 
 
-def plain(text: str) -> str:
-    """Matplotlib reads dollars as mathematics, and hides legend entries that start with an underscore."""
-    return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
+def plot_runs(records: Sequence[Any], path: Path) -> None:
+    """Curves over the radius where the runs have one norm and no target, and otherwise a bar for each."""
+    if len({record["norm"] for record in records}) == 1 and "target" not in records[0]:
+        _plot_curves(records, path)
+    else:
+        plot_run_bars(records, path)
 
 
-def save_figure(figure: Figure, path: Path) -> None:
-    with atomic_write(path.expanduser()) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
+def plot_run_bars(records: Sequence[Any], path: Path) -> None:
+    is_targeted = "target" in records[0]
+    share, interval = ("success_rate", "success_ci95") if is_targeted else ("robust_accuracy", "ci95")
+    bars = [
+        Bar((defense_label(run), threat_label(run), attack_label(run)), run[share], run[interval]) for run in records
+    ]
+    words = "driven to the target" if is_targeted else "robust accuracy"
+    plot_bars(bars, path, scale(records[0]), f"{words} (%), with 95% intervals")
 
 
-def plot_curves(records: Sequence[RunRecord], path: Path) -> None:
+def _plot_curves(records: Sequence[RunRecord], path: Path) -> None:
     """Accuracy against the radius, starting from the clean accuracy at 0."""
     curves = defaultdict(list)
     for record in records:
         curves[defense_label(record), attack_label(record)].append(record)
     defenses, attacks = (list(dict.fromkeys(names)) for names in zip(*curves, strict=True))
-    figure = Figure((7.5, 4.5), layout="constrained")
-    axes = figure.subplots()
-    for (defense, attack), runs in curves.items():
-        points = {0.0: (runs[0]["clean_accuracy"], *runs[0]["clean_ci95"])}
-        points |= {run["eps"]: (run["robust_accuracy"], *run["ci95"]) for run in runs}
-        accuracy, low, high = 100 * np.array(list(points.values())).T
-        colour = f"C{defenses.index(defense) if len(defenses) > 1 else attacks.index(attack)}"
-        style = ("-", "--", ":", "-.")[attacks.index(attack) % 4]
-        axes.plot(list(points), accuracy, style, marker="o", ms=4, color=colour, label=plain(f"{defense}, {attack}"))
-        axes.fill_between(list(points), low, high, color=colour, alpha=0.12, linewidth=0)
-    radii = sorted({0.0, *(record["eps"] for record in records)})
-    axes.set_xticks(radii, list(map(format_eps, radii)), rotation=45 if len(radii) > 5 else 0)
-    axes.set(xlabel=f"radius ({records[0]['norm']})", ylabel="accuracy (%), with 95% intervals", ylim=(0, 100))
-    axes.set_title(plain(scale(records[0])), fontsize=10)
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside right upper", fontsize=8)
-    save_figure(figure, path)
+    first, is_crossed = records[0], len(defenses) > 1 and len(attacks) > 1
+    shared = [] if is_crossed else [attacks[0] if len(attacks) == 1 else defenses[0]]
+    xlabel = f"radius ({first['norm']}{', 8-bit' if first.get('eight_bit') else ''})"
+    with curve_axes(path, "\n".join([*shared, scale(first)]), xlabel, "accuracy (%), 95% intervals") as axes:
+        for index, ((defense, attack), runs) in enumerate(curves.items()):
+            points = {0.0: (runs[0]["clean_accuracy"], *runs[0]["clean_ci95"])}
+            points |= {run["eps"]: (run["robust_accuracy"], *run["ci95"]) for run in runs}
+            radii = sorted(points)
+            accuracy, low, high = 100 * np.array([points[eps] for eps in radii]).T
+            style = line_style(defenses.index(defense), attacks.index(attack)) if is_crossed else line_style(index)
+            label = None if is_crossed else plain(defense if len(attacks) == 1 else attack)
+            axes.plot(radii, accuracy, label=label, **style)
+            if not is_crossed or attack == attacks[-1]:  # more bands would hide each other
+                add_band(axes, radii, low, high, style)
+        if is_crossed:  # the marker stands for the model, and the dashes for the attack
+            for index, defense in enumerate(defenses):
+                axes.plot([], [], label=plain(defense), **line_style(index))[0].set_linestyle("none")
+            for index, attack in enumerate(attacks):
+                axes.plot([], [], label=plain(attack), **line_style(0, index))[0].set_marker("none")
+        radii = sorted({0.0, *(record["eps"] for record in records)})
+        is_crowded = len(radii) > 1 and np.diff(radii).min() < 0.13 * radii[-1]
+        axes.set_xticks(radii, list(map(format_eps, radii)), rotation=90 if is_crowded else 0)
 
 
 def show_examples(examples: Sequence["Example"], class_names: Sequence[str], path: Path) -> None:

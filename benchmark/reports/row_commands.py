@@ -13,7 +13,7 @@ from rvbench.records.summaries import attack_label
 # The registry would import torch.
 NAMED_DATASETS = ("cifar10", "cifar100", "fashion-mini", "fashion-mnist", "tiny-imagenet")
 
-AUDIT_ONLY = "pgd_long"  # an attack that `run` does not know
+AUDIT_ONLY = ("pgd_long", "autoattack_nearest")  # attacks that `run` does not know
 
 
 class RowCommands:
@@ -44,7 +44,10 @@ class RowCommands:
     def _words(self, run: StoredRun) -> list[str]:
         """All but the attack."""
         source = run["source"]
-        words = ["audit" if run["attack"] == AUDIT_ONLY else "run", *_model_words(run)]
+        if run["attack"] in AUDIT_ONLY:
+            nearest = [word for count in run["attack_changes"].values() for word in ("--nearest", str(count))]
+            return ["audit", *_model_words(run), *nearest, *_test_words(run, [run["eps"]])]
+        words = ["run", *_model_words(run)]
         if source:
             words += ["--source", "SOURCE" if ":" in source else source]
         return [*words, *_set_words(run["attack"], run["attack_changes"]), *_test_words(run, self._radii(run))]

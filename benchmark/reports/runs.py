@@ -1,12 +1,13 @@
-"""What `run`, `transfer` and `train` print."""
+"""What `run` and `train` print."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rvbench.core.radius import format_eps
-from rvbench.records.schema import Attacked, Measured, RunRecord, Sample, TargetedRecord, TrainingRecord, TransferRecord
+from rvbench.records.schema import Attacked, Measured, RunRecord, Sample, TargetedRecord, TrainingRecord
 from rvbench.records.summaries import attack_label, defense_label
-from rvbench.reports.tables import Table, markdown_text, percent
+from rvbench.reports.radius_table import Entry, radius_table
+from rvbench.reports.tables import Table, percent
 
 BETWEEN = " On these images, the true robust accuracy lies between the certified figure and that of the attacks."
 
@@ -63,18 +64,28 @@ def targeted_table(records: Sequence[TargetedRecord]) -> Table:
     return Table(caption, [*_NAMES, "driven to target %", "seconds"], rows, records)
 
 
-def transfer_table(record: TransferRecord) -> Table:
-    average = percent(record["average_transfer_robustness"], record["ci95"])
-    caption = (
-        f"{defense_label(record)}, {attack_label(record)}, {threat_label(record)} ({scale(record)}): "
-        f"average transfer robustness {average}. Accuracy in % of each column's model, with 95% intervals."
-    )
-    rows = [
-        [name, *map(percent, accuracies, intervals)]
-        for name, accuracies, intervals in zip(record["members"], record["matrix"], record["matrix_ci95"], strict=True)
-    ]
-    clean = ["none (clean)", *map(percent, record["member_clean_accuracy"])]
-    return Table(caption, ["attacked", *record["members"]], [*rows, clean])
+def paper_run_table(records: Sequence[Any]) -> Table:
+    """For runs, targeted runs and certificates."""
+    entries: list[Entry] = []
+    for record in records:
+        method, clean = defense_label(record), percent(record["clean_accuracy"], record["clean_ci95"])
+        attack = attack_label(record) if "attack" in record else "stored attacks"
+        if "threats" in record:  # a union stands beside the figures that it combines
+            attack = next(entry.attack for entry in reversed(entries) if entry.attack != "certified")
+        if "target" in record:
+            entries.append(
+                Entry(method, attack, record, percent(record["success_rate"], record["success_ci95"]), clean)
+            )
+        elif record["robust_accuracy"] is not None:
+            entries.append(Entry(method, attack, record, percent(record["robust_accuracy"], record["ci95"]), clean))
+        if "certified_accuracy" in record:
+            entries.append(Entry(method, "certified", record, certified_label(record), clean))
+    entries.sort(key=lambda entry: entry.attack == "certified")
+    first = records[0]
+    figure = f"Share driven to the target {first['target']}" if "target" in first else "Accuracy"
+    scales = "; ".join(dict.fromkeys(map(scale, records))) + ("; 8-bit examples" if first.get("eight_bit") else "")
+    caption = f"{figure} in %, with 95% intervals ({scales}).{BETWEEN * has_certificates(records)}"
+    return radius_table(caption, entries)
 
 
 def training_table(records: Sequence[TrainingRecord]) -> Table:
@@ -88,15 +99,4 @@ def training_table(records: Sequence[TrainingRecord]) -> Table:
         for record in records
     ]
     header = ["defense", "dataset", "profile", "n", "clean %", "seconds", "weights"]
-    return Table("Test accuracy with 95% intervals.", header, rows)
-
-
-def remarks(records: Sequence[Attacked | Measured]) -> str:
-    """Each distinct note and warning once, as a Markdown list."""
-    lines = dict.fromkeys(
-        f"- {kind} ({markdown_text(defense_label(record))}, {remark['code']}): {markdown_text(remark['message'])}\n"
-        for kind in ("Note", "Warning")
-        for record in records
-        for remark in (record["notes"] if kind == "Note" else record["warnings"])
-    )
-    return "\n" + "".join(lines) if lines else ""
+    return Table("Test accuracy with 95% intervals.", header, rows, records)

@@ -19,6 +19,7 @@ from rvbench.defenses.networks.vit import Attention, Patches
 from rvbench.defenses.training.data import hold_out
 from rvbench.evaluation.failures import PartlyFailed
 from rvbench.evaluation.judge import true_float32
+from rvbench.evaluation.kept_points import Keep
 from rvbench.evaluation.prepared import prepare
 from rvbench.evaluation.runner import run_grid
 from rvbench.papers.cells import CellSpec
@@ -108,7 +109,7 @@ def detector_space(paper_run: PaperRun, job: CellSpec) -> Json:
     setup, conditions = paper_run.setup(job), paper_run.conditions(job, 200)
     guard: Any = guarded_classifier(paper_run.detection_setup(job), job.defense, job.detector)
     grid = [paper_run.model(job)], [paper_run.attack(job)], [Threat("linf", job.eps)], conditions
-    report = run_grid(*grid, setup.store, keep_points=True, workers=setup.where)
+    report = run_grid(*grid, setup.store, keep=Keep.ALL, workers=setup.where)
     if report.failures:
         raise PartlyFailed(report.failures, [])
     (x, y), points = conditions.images[:], report.groups[0][0].points

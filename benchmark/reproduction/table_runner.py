@@ -133,6 +133,6 @@ class TableRunner:
 
 def _origin(printed: Json, stored: Sequence[Json]) -> Json:
     """The stored record behind one of `detect`, which leaves out the readings and may have renamed it."""
-    names = {"cached", "profile", *(name for name in printed if name.endswith("_changes"))}
+    names = {"cached", "profile", "training", *(name for name in printed if name.endswith("_changes"))}
     same = [record for record in stored if all(record.get(key) == printed[key] for key in printed.keys() - names)]
     return max(same, key=lambda record: sum(record.get(name) == printed[name] for name in names))

@@ -85,8 +85,8 @@ def test_an_attack_that_seeds_itself_follows_our_seed():
     [
         ("pgd", {}, "Did you mean PGD"),
         ("MultiAttack", {}, "has no attack"),
-        ("PGD", {"norm": "l2"}, "Use --norm linf"),
-        ("CW", {}, "Use --norm l2"),
+        ("PGD", {"norm": "l2"}, 'Use norm="linf"'),
+        ("CW", {}, 'Use norm="l2"'),
         ("PGD", {"settings": {"steps": 0}}, "steps must be above 0"),
         ("TIFGSM", {}, "three colour channels"),
     ],

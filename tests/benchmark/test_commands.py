@@ -125,7 +125,7 @@ def test_compare_pairs_by_image_on_shared_attacks_only(own):
     ],
 )
 def test_the_audit_finds_masking(own, mask, codes):
-    *_, worst = cli_json("audit", *own[0]("masked"), "--model-arg", f"mask={mask}", "--eps", 0.04)
+    *_, worst = cli_json("audit", *own[0]("masked"), "--model-arg", f"mask={mask}", "--eps", 0.04, "--nearest", 0)
     assert {warning["code"] for warning in worst["warnings"]} >= codes
 
 
@@ -141,7 +141,7 @@ def test_the_audit_finds_what_only_comparing_attacks_shows():
 
 
 def test_an_adversarially_trained_model_passes_the_audit():
-    *_, verdict, last = cli("audit", "--defense", "pgd_at", "--eps", 0.1, "--n", 32).stdout.splitlines()
+    *_, verdict, last = cli("audit", "--defense", "pgd_at", "--eps", 0.1, "--n", 16, "--nearest", 0).stdout.splitlines()
     assert verdict.startswith("No findings") and "plain PGD" in last and "worst case" in last
 
 

@@ -36,9 +36,9 @@ def test_the_guide_leads_from_a_checkpoint_to_a_latex_row(monkeypatch):
     check, measure, verify = (cli(*shlex.split(command)[1:]) for command in blocks("sh"))
     assert [result.exit_code for result in (check, measure, verify)] == [0, 0, 0]
     assert "100.0 [" in check.stdout and "Warning" not in check.stdout
-    [row] = [line.split(" & ") for line in measure.stdout.splitlines() if line.startswith("net:build")]
-    assert row[0] == "net:build(best.pt, classes=2, normalised)" and row[-1].endswith(r"\\")
-    assert [cell.split()[0] for cell in row if "{[}" in cell] == ["100.0", "25.0"]
+    [row] = [line.split(" & ") for line in measure.stdout.splitlines() if line.startswith("Ours")]
+    assert row[0] == "Ours" and row[-1].endswith(r"\\")
+    assert [cell for cell in row[1:] if "[" not in cell] == ["100.0", "25.0"]
     assert verify.stdout.count(" 25.0 [") == 2
 
 

@@ -27,6 +27,7 @@ ONLY_IN_THE_SHELL = {"as_json", "table_format", "fail_under", "config", "results
 def test_help_shows_a_keyword_for_every_flag(name):
     signature = inspect.signature(getattr(rvbench, "entries" if name == "list" else name))
     flags = {option.name for option in main.commands[name].params}
+    flags -= {"eps"} if name == "distances" else set()  # its result has `accuracy_at` for that
     assert flags - ONLY_IN_THE_SHELL <= set(signature.parameters)
     assert all(each.kind is not each.VAR_KEYWORD for each in signature.parameters.values())
     assert signature.return_annotation not in (Any, signature.empty)

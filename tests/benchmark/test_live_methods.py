@@ -1,6 +1,9 @@
 """Methods and models as a researcher has them while developing: in a file, in a notebook, or in one checkpoint."""
 
 import copy
+import json
+import pickle
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +14,10 @@ import rvbench
 from helpers import Linear, cli, cli_json, linear_problem, refusal
 from rvbench.attacks import attacks
 from rvbench.attacks.pgd import PGD
+from rvbench.catalogue.methods import configure
 from rvbench.core import progress
 from rvbench.defenses import defenses
+from rvbench.defenses.detectors import detectors
 
 MODEL, X, Y = linear_problem(2)
 EXACT = MODEL.exactly_robust(X, Y, 0.02).double().mean().item()
@@ -113,3 +118,61 @@ def test_redirected_progress_is_a_few_plain_lines(monkeypatch, capsys):
             bar.refresh()
     lines = capsys.readouterr().err.split("\n")[:-1]
     assert len(lines) == 7 and all(line.startswith("training") and line.isprintable() for line in lines)
+
+
+SHORT = """
+import torch, rvbench
+
+class Short(rvbench.get_defense("standard")):
+    epochs: int = 1
+    train_size: int = 64
+    validation_size: int = 8
+
+    def loss(self, model, batch):
+        points = self.craft(rvbench.get_attack("pgd")(steps=1), model, batch.x, batch.y)
+        return torch.nn.functional.cross_entropy(model(points), batch.y)
+"""
+
+
+def test_a_defense_from_a_file_derives_from_a_built_in_one():
+    Path("short.py").write_text(SHORT)
+    flags = "--defense", "short.py:Short", "--attack", "fgsm", "--n", 8
+    cure = refusal("run", *flags, "--no-train").split("`")[1]
+    assert cli(*shlex.split(cure)[1:]).exit_code == 0
+    mine, standard = cli_json("run", *flags, "--defense", "standard", "--no-train")
+    assert mine["training"] == standard["training"] | {
+        "train_eps": 8 / 255,
+        "schedule": "1 epoch, 64 images, adamw at 0.01 (cosine), batches of 64",
+    }
+    assert mine["training"]["parameters"] == sum(p.numel() for p in rvbench.load_defense("standard").parameters())
+    assert "Model (Short): resnet_mini; 19,706 parameters; training radius 8/255; 1 epoch" in cli("run", *flags).stdout
+
+
+def test_the_profile_fills_in_what_a_defense_object_was_not_given():
+    standard = rvbench.get_defense("standard")
+    (record,) = rvbench.run(standard(), "fgsm", n=4, no_train=True)
+    assert (record["defense"], record["defense_changes"]) == ("standard", {})
+    for given in (standard(epochs=200), standard.create("paper")):  # 200 is also the default of the class
+        assert configure([given], [], "quick", {})[0]["standard"]["epochs"] == 200
+    (detection, _) = rvbench.detect(detectors["mae_det"], PGD(steps=2), defense=standard, n=1, eps=0, name="Ours")
+    assert (detection["detector"], detection["detector_name"]) == ("mae_det", "Ours")
+
+
+def test_every_call_takes_a_module_and_tensors():
+    given = {"model": MODEL, "dataset": (X, Y), "eps": 0.02}
+    with torch.inference_mode():
+        assert rvbench.run(**given)[0]["robust_accuracy"] == EXACT
+    assert rvbench.audit(**given, nearest=0)[-1]["robust_accuracy"] == EXACT
+    assert rvbench.certify(**given).certified_accuracy == EXACT
+    assert rvbench.certify("net.py:build", "set.npz", 0.02).certified_accuracy == EXACT
+    assert rvbench.distances(model=MODEL, dataset=(X, Y)).accuracy_at(0.02) == EXACT
+    (transfer,) = rvbench.transfer(attack=PGD(), **given | {"model": [MODEL, Linear(2, seed=1)]}, name=["A", "B"])
+    assert (transfer["members"], transfer["matrix"][0][0]) == (["A", "B"], EXACT)
+
+
+def test_a_notebook_shows_results_as_tables():
+    records = rvbench.run(model=MODEL, attack="fgsm", name="<b>Ours</b>", **SMALL)
+    for result in (records, rvbench.evaluate(MODEL, (X, Y), "fgsm", 0.02), rvbench.certify(MODEL, (X, Y), 0.02)):
+        assert "<table" in result._repr_html_() and f"{100 * EXACT:.1f} [" in result._repr_html_()
+    assert "&lt;b&gt;Ours" in records._repr_html_() and rvbench.entries("attacks")._repr_html_() is None
+    assert type(pickle.loads(pickle.dumps(records))) is list and json.loads(json.dumps(records)) == records

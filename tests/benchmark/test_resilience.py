@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 from functools import partial
@@ -64,11 +65,15 @@ def test_two_commands_share_a_results_folder(script, run):
 
 
 def test_a_write_that_finds_no_room_ends_the_run_and_leaves_no_half_file(script, run):
+    cli_json(*run)  # so that the store knows the model, whose record is larger still
+    for kind in ("runs", "shards"):
+        shutil.rmtree(Path("results", kind))
     command = Command(*run, prepare=partial(limit_file_size, 1000))  # a shard fits, a cell's record does not
     assert command.wait() == 2
     assert "Cannot write" in command.stderr
     assert "Traceback" not in command.stderr
-    assert [file.parent.name for file in Path("results").rglob("*") if file.is_file()] == ["shards"] * 4
+    folders = sorted(file.parent.name for file in Path("results").rglob("*") if file.is_file())
+    assert folders == ["models", *["shards"] * 4]
 
     script.order()
     cli_json(*run)

@@ -40,6 +40,7 @@ class ModelFacts:
 
     def __call__(self, row: RankedRow) -> Json:
         settings, is_built_in = row["provenance"]["defense_settings"] or {}, self._is_built_in(row)
+        training = row.get("training")
         is_resized = any(name.endswith(_SIZE_SETTINGS) for name in row["defense_changes"])
         is_plain = is_built_in and not row["defense_changes"]
         threat = (row["dataset"], row["defense"], row["norm"], row["eps"])
@@ -48,9 +49,10 @@ class ModelFacts:
             "is_small": is_built_in and row["profile"] != "paper" and not is_resized,
             "fits_cpu": row["profile"] in CPU_PROFILES,
             "pretrained": settings.get("pretrained", ""),
-            "network": _network(settings),
+            "network": training["architecture"] if training else "",
             "epochs": {name: value for name, value in settings.items() if name.endswith("epochs")},
-            "train_eps": format_eps(settings["train_eps"]) if settings.get("train_eps") else "",
+            "train_eps": format_eps(training["train_eps"]) if training and training["train_eps"] else "",
+            "parameters": training and training["parameters"],
             "size": self.sizes.get(_network_key(row)) if is_plain else None,
             "published": self.published.get(threat) if is_plain else None,
         }
@@ -59,16 +61,10 @@ class ModelFacts:
         return row["provenance"]["defense_settings"] is not None and row["defense"] in self.built_in
 
 
-def _network(settings: Json) -> str:
-    if "encoder_width" in settings:
-        return f"encoders of depth {settings.get('encoder_depth')} and width {settings['encoder_width']}"
-    members = f"{settings['members']} \N{MULTIPLICATION SIGN} " if "members" in settings else ""
-    return f"{members}{settings['arch']}" if "arch" in settings else ""
-
-
 def _network_key(row: RankedRow) -> tuple:
     """Defenses that train the same network on the same data have the same number of parameters."""
-    return row["dataset"], row["profile"], _network(row["provenance"]["defense_settings"]) or row["defense"]
+    training = row.get("training") or {"architecture": ""}
+    return row["dataset"], row["profile"], training["architecture"] or row["defense"]
 
 
 def _counted(results: Results) -> dict[tuple, Size]:

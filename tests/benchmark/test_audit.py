@@ -1,0 +1,71 @@
+"""The audit's evidence on a user's own model: planted examples, AutoAttack on the nearest survivors, and the store."""
+
+import pytest
+from masking import MASKS, Noisy, Wrapped
+from torch import nn
+
+import rvbench
+from helpers import Linear, linear_problem
+from rvbench.core.target import Target
+from rvbench.core.threat import Threat
+from rvbench.evaluation import binarization
+
+MODEL, X, Y = linear_problem(2, n=24)
+
+
+def network():
+    return nn.Sequential(nn.Flatten(), nn.Linear(36, 64), nn.ReLU(), nn.Linear(64, 2)).eval()
+
+
+def said(record):
+    return {each["code"]: each["message"] for each in [*record["notes"], *record["warnings"]]}
+
+
+@pytest.fixture
+def blind_cascade(monkeypatch):
+    """It takes one short step, so that it breaks little but still tells which images are near."""
+    attack = rvbench.get_attack("pgd")(steps=1, step_size=0.1, random_start=False)
+    monkeypatch.setattr("rvbench.attacks.cascade.attack.Cascade.__call__", lambda _, *given: attack(*given))
+
+
+@pytest.mark.parametrize("threat", [Threat("linf", 0.05), Threat("l2", 0.2)])
+def test_a_planted_example_exists_and_is_hard_to_find(threat, monkeypatch):
+    point = binarization._on_the_surface(X[:1], threat)
+    monkeypatch.setattr(binarization, "_on_the_surface", lambda *_: point)
+    planted = binarization.planted(Target(network(), num_classes=2), X[:1], threat)
+    assert threat.contains(point, X[:1]).all() and planted(point).argmax() == 1
+    assert not planted(threat.random_point(X[:1].expand(500, -1, -1, -1))).argmax(1).any()
+
+
+def test_a_sound_attack_finds_what_was_planted():
+    *_, worst = rvbench.audit(model=network(), dataset=(X[:4], Y[:4]), eps=0.05, nearest=0)
+    assert said(worst)["binarization"].startswith("cascade found 4 of the 4 examples")
+
+
+def test_a_weak_attack_is_found_out_and_the_leaderboard_says_so(blind_cascade, monkeypatch):
+    monkeypatch.setattr("rvbench.attacks.external.autoattack.AutoAttack.stages", ("apgd-ce",))
+    given = {"model": MODEL, "eps": 0.03, "results": "results"}
+    *runs, worst = rvbench.audit(dataset=(X, Y), nearest=3, **given)
+    by_attack = {run["attack"]: round(len(X) * run["robust_accuracy"]) for run in runs}
+    assert by_attack["autoattack_nearest"] == by_attack["cascade"] - 3
+    assert "3 of the 3 survivors" in said(worst)["autoattack_stronger"] and "binarization_failed" in said(worst)
+    rvbench.run(attack="fgsm", dataset=(X[:8], Y[:8]), **given)
+    for row in rvbench.leaderboard("results"):
+        assert said(row).keys() >= {"autoattack_stronger", "binarization_failed"}
+
+
+def test_findings_across_radii_reach_the_leaderboard():
+    masked = Wrapped(Linear(2), MASKS["reversed gradient"])
+    rvbench.audit(model=masked, dataset=(X[:12], Y[:12]), eps=0.01, nearest=0, results="results")
+    assert "unbounded_attack_fails" in said(rvbench.leaderboard("results")[0])
+
+
+def test_an_ensemble_faces_mora_and_a_random_model_has_nothing_planted(blind_cascade):
+    given = {"dataset": (X, Y), "eps": 0.03, "nearest": 0, "profile": "quick"}
+    *runs, worst = rvbench.audit(model=rvbench.Ensemble([Linear(2), Linear(2)]), **given)
+    assert (runs[-1]["attack"], runs[-1]["robust_accuracy"]) == (
+        "mora",
+        int(MODEL.exactly_robust(X, Y, 0.03).sum()) / 24,
+    )
+    assert "mora_stronger" in said(worst)
+    assert "neither randomness" in said(rvbench.audit(model=Noisy(MODEL, 0.01), **given, n=2)[-1])["binarization"]
