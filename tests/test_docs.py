@@ -22,6 +22,9 @@ def test_the_extension_guide_runs(monkeypatch):
         exec(compile(block, "extending.md", "exec"), names)
     clean, robust = names["record"]["clean_accuracy"], names["record"]["robust_accuracy"]
     assert clean > 0.5 and robust < clean
+    mixed, built_in = (kind.create("quick", "fashion") for kind in (names["MixedTraining"], defenses["pgd_at"]))
+    assert mixed.settings() == built_in.settings() | {"clean_share": 0.5}
+    rvbench.train("mixed_training", settings={"epochs": 1, "train_size": 64, "validation_size": 8})
 
 
 def test_every_method_has_a_row():
