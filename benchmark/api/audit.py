@@ -34,14 +34,15 @@ def audit(
 
     AutoAttack runs on as many survivors as `nearest` says: those that came nearest to falling.
     """
-    setup, threats, given, specs = Setup(**options), threats_of(eps, norm), name_list(defense), as_list(model)
+    setup, given, specs = Setup(**options), name_list(defense), as_list(model)
+    settings, threats = configure(given, [], setup.profile, setup.settings)[0], threats_of(eps, norm)
     if not given and not specs:
         raise UserError("Nothing to audit. Give --defense NAME (see `rvbench list defenses`) or --model FILE.py:NAME.")
     if NORMS[threats[0].norm].is_sparse:
         raise UserError(f"The audit works in linf and l2, not in {threats[0].norm}. Audit the model in one of those.")
     if nearest < 0:
         raise UserError(f"--nearest is a number of images, so it cannot be {nearest}.")
-    settings, picture = configure(given, [], setup.profile, setup.settings)[0], picture_path("--plot", plot)
+    picture = picture_path("--plot", plot)
     *attacks, mora = configure([], _ATTACKS, setup.profile, {})[1]
     weights = setup.defense_weights(given, specs)
     if given:

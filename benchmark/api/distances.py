@@ -13,7 +13,7 @@ from rvbench.attacks.minimal_distance.search import STEPS
 from rvbench.catalogue.setup import Given, Methods, Models, Radii, Setup, threats_of
 from rvbench.catalogue.subjects import named_subjects, one_subject
 from rvbench.core.errors import Finding
-from rvbench.core.radius import parse_norm
+from rvbench.core.radius import parse_eps, parse_norm
 from rvbench.evaluation.distances import MinimalDistance
 from rvbench.evaluation.failures import Failure, PartlyFailed
 from rvbench.evaluation.measures import Subject, run_measures
@@ -36,9 +36,9 @@ class Distances:
     warnings: list[Finding]
     seconds: float
 
-    def accuracy_at(self, eps: float) -> float:
+    def accuracy_at(self, eps: float | str) -> float:
         """The robust accuracy at any radius, which is the share of the distances above it."""
-        return float((self.distance.double() > eps).double().mean())
+        return float((self.distance.double() > parse_eps(eps, "l2")).double().mean())
 
     def _repr_html_(self) -> str:
         median = "{:.4g} [{:.4g}, {:.4g}]".format(self.median, *self.ci95)

@@ -22,15 +22,19 @@ def matching(
     wanted = {"dataset": dataset, "norm": norm and parse_norm(norm)}
     filters = {**wanted, "eps": None if eps is None else parse_eps(eps, norm or "l2")}
     stored = [list(store.all(kind)) for kind in kinds]
+    has_others = any(next(store.all(kind), None) for kind in ("targeted", "eight_bit"))
+    apart = " Targeted and 8-bit runs are never ranked or compared; repeat their command to see them." * has_others
     if not any(stored):
-        raise UserError(f"There are no results in {store.folder}. Make some with `rvbench run`, or give --results DIR.")
+        raise UserError(
+            f"There are no results in {store.folder}. Make some with `rvbench run`, or give --results DIR.{apart}"
+        )
     kept = [
         [each for each in records if all(value is None or each[name] == value for name, value in filters.items())]
         for records in stored
     ]
     if not any(kept):
         raise UserError(
-            f"No result in {store.folder} has that dataset, norm and radius. Leave the filters out to see all."
+            f"No result in {store.folder} has that dataset, norm and radius. Leave the filters out to see all.{apart}"
         )
     return kept
 

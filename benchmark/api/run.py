@@ -151,7 +151,7 @@ def run(
         for alike in _by_images(models)
     ]
     for grid in grids:
-        outputs.require_room(grid.conditions.images)
+        outputs.require_room(grid.conditions.images, _class_names(grid, own, setup))
     if dry_run and failures:
         raise PartlyFailed(failures, [])
     if dry_run:

@@ -40,9 +40,9 @@ class Outputs:
         is_folder = self.save_adv and Path(self.save_adv).suffix.lower() != ".npz"
         return Path(self.save_adv).expanduser() if self.save_adv and is_folder else None
 
-    def require_room(self, images: Images) -> None:
+    def require_room(self, images: Images, class_names: list[str]) -> None:
         if self._folder:
-            require_room(self._folder, images)
+            require_room(self._folder, images, class_names)
 
     def write(self, report: Report, records: list[Any], class_names: list[str]) -> None:
         if self.plot:
@@ -51,7 +51,7 @@ class Outputs:
             plot_runs(records, Path(self.plot))
         if self._folder:
             examples = Examples.of(report.groups[0])
-            write_pngs(self._folder, examples.points, examples.prepared.conditions.images.labels)
+            write_pngs(self._folder, examples.points, examples.prepared.conditions.images.labels, class_names)
         elif self.save_adv:
             Examples.of(report.groups[0]).save(Path(self.save_adv))
         if self.show:

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 
 from rvbench.attacks import Attack, attacks
 from rvbench.catalogue.plugins import registered_names, typed_name
-from rvbench.core.code_digest import code_digests
+from rvbench.core.code_digest import code_digests, is_library, names_in
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.method import Method
 from rvbench.core.progress import say
@@ -19,13 +20,15 @@ from rvbench.core.registry import Registry
 from rvbench.data import datasets
 from rvbench.data.images import Dataset, Images
 from rvbench.defaults import DEFAULT_DATASET
-from rvbench.defenses import defenses, recipes
+from rvbench.defenses import Defense, defenses, recipes
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.training.data import Split
 from rvbench.evaluation.cells import NamedAttack
 from rvbench.evaluation.prepared import Conditions, prepare
 from rvbench.evaluation.scheduler import PendingModel
 from rvbench.models.named import NamedModel
+from rvbench.records.schema import Training
+from rvbench.records.training import training_of
 
 
 def route_settings(settings: Mapping[str, Any], methods: Mapping[str, type[Method]]) -> dict[str, dict[str, Any]]:
@@ -123,9 +126,27 @@ def named_defense(trained: recipes.Trained, dataset: Dataset, profile: str) -> N
     if description["dataset"] != dataset.name:
         changes["trained_on"] = description["dataset"]
     settings = {**trained.defense.keyed_settings(), "version": trained.defense.version}
-    return NamedModel(
-        name, trained.model, description["clean_accuracy"], settings, changes, code_digests(trained.defense)
+    code, training = code_digests(trained.defense), _training(name, trained)
+    return NamedModel(name, trained.model, description["clean_accuracy"], settings, changes, code, training=training)
+
+
+def _training(name: str, trained: recipes.Trained) -> Training:
+    """A user's defense inherits the settings `arch` and `train_eps`, whether or not it uses them."""
+    kind, parameters = type(trained.defense), sum(each.numel() for each in trained.model.parameters())
+    training = training_of(name, trained.defense.settings(), parameters)
+    if not is_library(kind.build.__module__):
+        training["architecture"] = f"its own {type(trained.model).__name__}"
+    methods = (
+        each
+        for parent in kind.__mro__
+        if parent is not Defense
+        for key, each in vars(parent).items()
+        if key[:2] != "__"
     )
+    used = {name for each in methods if isinstance(each, FunctionType) for name in names_in(each.__code__)}
+    if not is_library(kind.__module__) and not used & {"craft", "threat", "train_eps"}:
+        training["train_eps"] = None
+    return training
 
 
 def trained_defense(

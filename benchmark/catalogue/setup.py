@@ -79,10 +79,11 @@ def threats_of(eps: Radii | None, norm: str) -> list[Threat]:
     return [Threat(norm, radius) for radius in sorted({parse_eps(value, norm) for value in typed})]
 
 
-def listed_threats(threat: Names) -> list[Threat]:
+def listed_threats(threat: Names | Mapping[str, str | float]) -> list[Threat]:
     """From text such as linf:8/255,l2:0.5."""
     threats = []
-    for text in name_list(threat) or [""]:
+    typed = [f"{norm}:{eps}" for norm, eps in threat.items()] if isinstance(threat, Mapping) else threat
+    for text in name_list(typed) or [""]:
         norm, _, eps = (part.strip() for part in str(text).partition(":"))
         if not eps:
             raise UserError(f"--threat takes norms with their radii, like linf:8/255,l2:0.5, not {text!r}.")

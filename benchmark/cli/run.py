@@ -1,6 +1,7 @@
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import rvbench
 from rvbench.cli.flags import dry_run_option, evaluation_options, model_options, plot_option, worker_options
@@ -30,6 +31,10 @@ def run(as_json: bool, table_format: str, fail_under: float | None, **options: A
         raise UserError(f"--fail-under is a fraction between 0 and 1: did you mean {abs(fail_under) / 100:g}?")
     if fail_under is not None and options["target"] is not None:
         raise UserError("--fail-under tests robust accuracy, which --target does not measure. Leave one out.")
+    source = click.get_current_context().get_parameter_source
+    for typed, overridden in ((["threat"], ["eps", "norm"]), (["eps", "norm"], ["threat"])):
+        if any(source(name) is ParameterSource.COMMANDLINE for name in typed):
+            options |= {name: None for name in overridden if source(name) is ParameterSource.DEFAULT_MAP}
     records = run_and_print(rvbench.run, options, as_json, table_format)
     if fail_under is None or options["dry_run"]:
         return

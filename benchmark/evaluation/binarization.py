@@ -59,9 +59,8 @@ class Binarized(nn.Module):
         return torch.stack([-score, score], 1) / 2
 
     def _last_layers(self) -> list[nn.Module]:
-        return [
-            each for each in self.model.modules() if isinstance(each, nn.Linear) and each.out_features == self.classes
-        ]
+        widths = (1, 2) if self.classes == 2 else (self.classes,)
+        return [each for each in self.model.modules() if isinstance(each, nn.Linear) and each.out_features in widths]
 
     @contextmanager
     def _recording(self) -> Iterator[list[Tensor]]:

@@ -9,6 +9,7 @@ from rvbench.attacks.ascent import cosine_steps
 from rvbench.attacks.minimal_distance.objective import Objective
 from rvbench.core.errors import UserError
 from rvbench.core.norms import NORMS
+from rvbench.core.radius import format_eps
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 from rvbench.data.images import Images
@@ -35,6 +36,21 @@ def reachable(threat: Threat) -> Threat:
     if threat.norm not in _POWERS:
         return threat
     return Threat(threat.norm, min(threat.eps, _budget(threat) ** (1 / _POWERS[threat.norm]) / LEVELS))
+
+
+def require_a_level(threat: Threat) -> None:
+    if threat.eps and not reachable(threat).eps:
+        raise UserError(f"No 8-bit image differs from another by as little as {threat.eps:g}. Give at least 1/255.")
+
+
+def report_radius(target: Target, threat: Threat) -> None:
+    """A decimal such as 0.031 is usually meant as 8/255, but allows one level less."""
+    allowed = reachable(threat).eps
+    message = f"In 8 bits, the radius {threat.eps:g} allows no more than {format_eps(allowed)}."
+    if allowed < 0.97 * threat.eps:
+        target.warn("radius_rounded", f"{message} Give whole levels, like --eps 8/255.")
+    elif threat.norm == "linf" and not math.isclose(allowed, threat.eps):
+        target.note("radius_rounded", message)
 
 
 def _budget(threat: Threat) -> int:

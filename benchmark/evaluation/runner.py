@@ -7,6 +7,7 @@ from functools import partial
 from rvbench.core.errors import UserError
 from rvbench.core.threat import Threat
 from rvbench.evaluation.cells import Cell, NamedAttack, require_norms
+from rvbench.evaluation.eight_bit import require_a_level
 from rvbench.evaluation.failures import Failure
 from rvbench.evaluation.kept_points import Keep
 from rvbench.evaluation.prepared import Conditions, PreparedModel
@@ -49,6 +50,8 @@ class Grid:
 
     def __post_init__(self) -> None:
         require_norms(self.attacks, self.threats)
+        for threat in self.threats if self.conditions.goal.eight_bit else ():
+            require_a_level(threat)
 
     @property
     def radii(self) -> list[Threat]:

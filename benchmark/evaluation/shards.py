@@ -20,7 +20,7 @@ from rvbench.core.target import Ledger, Target
 from rvbench.core.threat import Threat
 from rvbench.data.images import Images
 from rvbench.evaluation.adaptation import unchanged_weights
-from rvbench.evaluation.eight_bit import onto_grid, reachable
+from rvbench.evaluation.eight_bit import onto_grid, reachable, report_radius
 from rvbench.evaluation.judge import check_proposal, judge, require_finite_logits, true_float32
 from rvbench.evaluation.kept_points import Harmed, Keep, most_harmed
 from rvbench.evaluation.targeted import two_class_problems
@@ -125,13 +125,14 @@ def _points(shard: Shard, target: Target, x: Tensor, y: Tensor, wanted: Tensor |
         return points
     if not shard.eight_bit or not len(x):
         return propose(name, shard.attack, target, x, y, threat)
+    report_radius(target, threat)
     points = propose(name, shard.attack, target, x, y, reachable(threat))
     return check_proposal(name, onto_grid(target, points, x, y, threat), x, threat)
 
 
 def _attack_and_judge(shard: Shard, on_pass: Callable[[int], object] | None) -> ShardResult:
     started, ledger = time.perf_counter(), Ledger(on_pass=on_pass)
-    standing = np.flatnonzero(shard.before.selection)
+    standing = np.flatnonzero(shard.before.selection * (shard.threat.eps > 0))
     x, y = (tensor.to(shard.device) for tensor in shard.images[torch.from_numpy(standing)])
     wanted = None if shard.wanted is None else shard.wanted[torch.from_numpy(standing)].to(shard.device)
     with seeded("attack", *shard.seed):
@@ -139,7 +140,7 @@ def _attack_and_judge(shard: Shard, on_pass: Callable[[int], object] | None) -> 
         points = _points(shard, attacked, x, y, wanted)
     with seeded("judge", *shard.judge_seed):
         found = judge(replace(shard.target, ledger=Ledger()), points, y, clean=False, wanted=wanted)
-    better = (found.selection <= shard.before.selection[standing]) & (shard.threat.eps > 0)
+    better = found.selection <= shard.before.selection[standing]
     record: StoredShard = {
         "outcomes": shard.before.replaced(standing[better], found[better]).to_json(),
         "new_rows": standing[better].tolist(),

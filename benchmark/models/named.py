@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rvbench.core.code_digest import closure_of, is_library, names_in
 from rvbench.core.errors import Finding, UserError
 from rvbench.models.exported import Exported, is_exported
-from rvbench.records.training import training_of
+from rvbench.records.schema import Training
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,12 @@ class NamedModel:
     code: list[str] = field(default_factory=list)  # digests of the plug-ins among the methods that made it
     folder: Path | None = None  # where a user's model finds what it imports
     findings: tuple[Finding, ...] = ()  # what was suspect in loading it
+    training: Training | None = None  # of a defense
 
     def names(self) -> Any:
         """The fields by which a record names this model."""
         names = {"defense": self.name, "defense_changes": self.changes}
-        if self.settings is None or "classifier" in self.settings:  # a user's model, or a detector in front of one
-            return names
-        parameters = sum(parameter.numel() for parameter in self.model.parameters())
-        return {**names, "training": training_of(self.name, self.settings, parameters)}
+        return {**names, "training": self.training} if self.training else names
 
     @property
     def is_built_in(self) -> bool:

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import is_dataclass
 from typing import TYPE_CHECKING, Any
 
+from rvbench.core.errors import UserError
 from rvbench.records.summaries import changes_label, public_fields
 
 if TYPE_CHECKING:
@@ -18,6 +20,10 @@ def to_frame(records: Iterable[Mapping[str, Any]]) -> "DataFrame":
     """
     import pandas
 
+    if is_dataclass(records):
+        raise UserError(
+            f"to_frame takes a list of records. The figures of a {type(records).__name__} are its attributes."
+        )
     return pandas.DataFrame([dict(_columns(public_fields(record))) for record in records])
 
 

@@ -10,6 +10,11 @@ from rvbench.reports.runs import scale, threat_label
 from rvbench.reports.tables import Table, percent
 
 
+def _is_worst(part: Any, run: RunRecord) -> bool:
+    lowest = min(each["robust_accuracy"] for each in run["per_class"])
+    return part["label"] is not None and part["robust_accuracy"] == lowest
+
+
 def class_table(records: Sequence[RunRecord]) -> Table:
     """Of each model and threat only the last record is shown, which is the worst case of its attacks."""
     rows, numbers = [], []
@@ -21,7 +26,7 @@ def class_table(records: Sequence[RunRecord]) -> Table:
                 *(defense_label(run), attack_label(run), threat_label(run), part["name"], str(part["n"])),
                 percent(part["clean_accuracy"], part["clean_ci95"]),
                 percent(part["robust_accuracy"], part["ci95"]),
-                "worst" if part["label"] == run["worst_class"] else "",
+                "worst" if _is_worst(part, run) else "",
             ]
             for part in parts
         ]
@@ -36,5 +41,7 @@ def paper_class_table(records: Sequence[RunRecord]) -> Table:
         for part in run["per_class"]:
             figure = percent(part["robust_accuracy"], part["ci95"])
             clean = percent(part["clean_accuracy"], part["clean_ci95"])
-            entries.append(Entry(f"{defense_label(run)}, {part['name']}", attack_label(run), run, figure, clean))
+            entries.append(
+                Entry(f"{defense_label(run)}, {part['name']} (n = {part['n']})", attack_label(run), run, figure, clean)
+            )
     return radius_table(f"Accuracy in % by class ({scale(records[0])}), with 95% intervals.", entries)

@@ -40,7 +40,9 @@ def plot_certificates(records: Sequence[CertificateRecord], path: Path) -> None:
             lower, upper = _percents(points, "certified_accuracy"), _percents(points, "robust_accuracy")
             axes.plot(radii, lower, label=plain(f"{name}, certified"), **style)
             if not np.isnan(upper).all():
-                axes.plot(radii, upper, label=plain(f"{name}, attacked"), **line_style(index, 1))
+                axes.plot(radii, upper, label=plain(f"{name}, attacked"), **line_style(index, 1))[0].set(
+                    markerfacecolor=style["color"], markersize=2.5
+                )
                 add_band(axes, radii, lower, upper, style)
 
 

@@ -1,5 +1,6 @@
 """The lines below a table."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,9 +28,9 @@ def remark_lines(records: Sequence[Any]) -> list[str]:
 
 
 def remarks(records: Sequence[Any]) -> str:
-    """As a Markdown list."""
-    lines = remark_lines(records)
-    return "\n" + "".join(f"- {markdown_text(line)}\n" for line in lines) if lines else ""
+    """As a Markdown list, in which a plain word or call between backticks stays code."""
+    lines = [re.sub(r"\\`([\w() .=-]+)\\`", r"`\1`", markdown_text(line)) for line in remark_lines(records)]
+    return "\n" + "".join(f"- {line}\n" for line in lines) if lines else ""
 
 
 def _subject(record: Any) -> str:

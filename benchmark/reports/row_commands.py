@@ -35,7 +35,7 @@ class RowCommands:
             elif detections := self.by_test.get(_test_of(run, run["source"])):
                 commands += _detect_commands(run, detections)
             else:
-                alike[tuple(self._words(run))].append(run["attack"])
+                alike[tuple(self._words(run))].append(_typed(run["attack"]))
         for (verb, *words), attacks in alike.items():
             chosen = ["--attack", ",".join(attacks)] if verb == "run" else []
             commands.append(shlex.join(["rvbench", verb, *words[:2], *chosen, *words[2:]]))
@@ -84,7 +84,16 @@ def _model_words(run: StoredRun) -> list[str]:
     name, changes = run["defense"], run["defense_changes"]
     if run["provenance"]["defense_settings"] is None:
         return ["--model", "MODEL"]
-    return ["--defense", name, *(["--weights", "WEIGHTS"] if "trained_on" in changes else _set_words(name, changes))]
+    return [
+        "--defense",
+        _typed(name),
+        *(["--weights", "WEIGHTS"] if "trained_on" in changes else _set_words(name, changes)),
+    ]
+
+
+def _typed(method: str) -> str:
+    """A method that was never registered is named as its class is, and only its file makes it known."""
+    return f"FILE.py:{method}" if method[:1].isupper() else method
 
 
 def _set_words(method: str, changes: Json) -> list[str]:

@@ -37,8 +37,10 @@ def test_a_planted_example_exists_and_is_hard_to_find(threat, monkeypatch):
     assert not planted(threat.random_point(X[:1].expand(500, -1, -1, -1))).argmax(1).any()
 
 
-def test_a_sound_attack_finds_what_was_planted():
-    *_, worst = rvbench.audit(model=network(), dataset=(X[:4], Y[:4]), eps=0.05, nearest=0)
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_a_sound_attack_finds_what_was_planted(outputs):
+    linear = nn.Sequential(nn.Flatten(), nn.Linear(36, 64), nn.Linear(64, outputs))  # one step finds the worst point
+    *_, worst = rvbench.audit(model=linear, dataset=(X[:4], Y[:4]), eps=0.05, nearest=0)
     assert said(worst)["binarization"].startswith("cascade found 4 of the 4 examples")
 
 

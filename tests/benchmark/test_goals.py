@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from scipy.optimize import linprog
 
 import rvbench
@@ -93,7 +94,7 @@ def test_other_goals_never_reach_the_ordinary_results(problem):
     common = ("run", *MODEL, "--attack", "fgsm,pgd", "--eps", 0.05)
     assert "driven to target %" in cli(*common, "--target", "random").stdout
     assert "linf 0.05, 8-bit" in cli(*common, "--8bit", "--format", "csv").stdout
-    assert "no results" in refusal("leaderboard")
+    assert "Targeted and 8-bit runs are never ranked" in refusal("leaderboard")
     assert not any(record["cached"] for record in cli_json(*common))
     assert all(record["cached"] for record in cli_json(*common, "--target", "random"))
     assert len(rvbench.load_results("results")) == 2
@@ -149,3 +150,35 @@ def test_mistakes_are_named(problem):
     model, x, y = linear_problem()
     with pytest.raises(rvbench.UserError, match="`eight_bit` needs 8-bit images"):
         rvbench.evaluate(model, (x, y), eight_bit=True)
+
+
+def test_eight_bits_say_when_they_shrink_the_radius(problem):
+    assert "at least 1/255" in refusal("run", *MODEL, "--8bit", "--eps", 0.0039)
+    remarks = {}
+    for eps in ("0.031", "0.1", "8/255"):
+        (record,) = cli_json("run", *MODEL, "--8bit", "--attack", "fgsm", "--eps", eps)
+        remarks[eps] = [[each["message"].split()[10] for each in record[kind]] for kind in ("warnings", "notes")]
+    assert remarks == {"0.031": [["7/255."], []], "0.1": [[], ["25/255."]], "8/255": [[], []]}
+
+
+@pytest.mark.parametrize(
+    ("names", "listed"),
+    [(sorted(map(str, range(12))), True), (range(1, 13), True), (range(12), False), (list("abcdefghijkl"), False)],
+)
+def test_saved_files_read_back_with_the_flags_that_made_them(names, listed):
+    _, x, _ = linear_problem(12, n=120)
+    pixels, names = (x * 255).round().byte(), list(map(str, names))
+    for row, label in enumerate(Linear(12)(pixels / 255).argmax(1).tolist()):
+        Path("photos", names[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels[row, 0].numpy()).save(f"photos/{names[label]}/{row}.png")
+    Path("names.txt").write_text("\n".join(names))
+    flags = "run", *MODEL[:2], "--model-arg", "classes=12", "--attack", "fgsm", *["--classes", "names.txt"] * listed
+    (made,) = cli_json(*flags, "--dataset", "photos", "--eps", "1/255", "--8bit", "--save-adv", "out")
+    (read,) = cli_json(*flags, "--dataset", "out", "--eps", 0)
+    assert made["clean_accuracy"] == 1 > made["robust_accuracy"] == read["clean_accuracy"] > 0.2
+
+
+def test_a_typed_threat_overrides_the_radii_of_a_file_and_the_reverse(problem):
+    for line, flags, eps in [("eps = 0.01", ("--threat", "l2:0.05"), 0.05), ('threat = "l2:1"', ("--eps", 0.02), 0.02)]:
+        Path("run.toml").write_text(line)
+        assert [each["eps"] for each in cli_json("run", *MODEL, "--config", "run.toml", *flags)] == [eps]

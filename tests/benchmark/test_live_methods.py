@@ -176,3 +176,15 @@ def test_a_notebook_shows_results_as_tables():
         assert "<table" in result._repr_html_() and f"{100 * EXACT:.1f} [" in result._repr_html_()
     assert "&lt;b&gt;Ours" in records._repr_html_() and rvbench.entries("attacks")._repr_html_() is None
     assert type(pickle.loads(pickle.dumps(records))) is list and json.loads(json.dumps(records)) == records
+
+
+def test_settings_that_a_defense_does_not_use_are_not_shown():
+    class Plain(rvbench.LossDefense):
+        def build(self, task):
+            return Linear(2)
+
+    (record,) = rvbench.run(Plain(epochs=1), "fgsm", results="r", **SMALL)
+    expected = {"architecture": "its own Linear", "parameters": 72, "train_eps": None}
+    assert record["training"].items() >= expected.items()
+    rvbench.leaderboard("r", html="site")
+    assert "FILE.py:Plain" in Path("site/index.html").read_text()
