@@ -7,6 +7,7 @@ from rvbench.attacks import (  # noqa: F401
     fgsm,
     imitation,
     ll_fgsm,
+    minimum_margin,
     orthogonal_pgd,
     pgd,
     sigma_zero,

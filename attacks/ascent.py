@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.losses import Loss, cross_entropy, margin
+from rvbench.attacks.safe_backward import missing_derivative_ignored
 from rvbench.core.target import Target
 from rvbench.core.threat import Ball, per_image
 
@@ -43,12 +44,21 @@ def expected_loss(target: Target, y: Tensor, loss: Loss = cross_entropy, draws: 
 
 
 def input_gradient(objective: Objective, points: Tensor, rows: Tensor | None = None) -> tuple[Tensor, LossAndMargin]:
-    """The gradient is zero where the model gives none or a NaN, so that a point never turns into NaN."""
+    """The gradient is zero where the model gives none, a NaN or an error, so that a point never turns into NaN.
+
+    The inspection of the model has already warned of each of these.
+    """
     points = points.detach().requires_grad_()
-    with torch.enable_grad():
-        loss, margins = objective(points, torch.arange(len(points), device=points.device) if rows is None else rows)
-        gradient = torch.autograd.grad(loss.sum(), points, allow_unused=True)[0] if loss.requires_grad else None
-    current = LossAndMargin(loss.detach(), margins.detach())
+    rows = torch.arange(len(points), device=points.device) if rows is None else rows
+    found, gradient = None, None
+    with torch.enable_grad(), missing_derivative_ignored():
+        found = objective(points, rows)
+        if found.loss.requires_grad:
+            gradient = torch.autograd.grad(found.loss.sum(), points, allow_unused=True)[0]
+    if found is None:
+        with torch.no_grad():  # an error that has nothing to do with gradients comes again here
+            found = objective(points.detach(), rows)
+    current = LossAndMargin(found.loss.detach(), found.margin.detach())
     return torch.zeros_like(points) if gradient is None else gradient.nan_to_num(0.0), current
 
 
@@ -78,11 +88,13 @@ def search(
     momentum: float = 0.0,
     smoothing: float = 0.0,
     stop_above: float = 0.0,
+    drop_every: int = 1,
 ) -> Search:
     """Like `ascend`, but keeps each row's highest-margin point, and drops a row once its margin is above `stop_above`.
 
     `momentum` is the share of the previous move that is repeated, as in APGD. `smoothing` is the decay of a running
-    sum of gradients, which steadies noisy ones.
+    sum of gradients, which steadies noisy ones. Dropping rows waits for the device, so it is
+    done only after every `drop_every` steps.
     """
     threat, points, previous = ball.threat, start, start
     rows = torch.arange(len(start), device=start.device)
@@ -100,12 +112,17 @@ def search(
         if step == 0:
             first_loss = loss
         best_loss[rows] = torch.fmax(best_loss[rows], loss)
-        improved = (margins > best_margin[rows]).nonzero().flatten()
-        best[rows[improved]] = points if len(improved) == len(rows) else points[improved]
-        best_margin[rows[improved]] = margins[improved]
+        improved = margins > best_margin[rows]
+        if len(rows) == len(start):
+            torch.where(per_image(improved), points, best, out=best)
+        else:
+            best[rows] = torch.where(per_image(improved), points, best[rows])
+        best_margin[rows] = torch.where(improved, margins.to(best_margin), best_margin[rows])
+        if step == len(step_sizes):
+            break
 
-        active = (~(margins > stop_above)).nonzero().flatten()
-        if step == len(step_sizes) or not len(active):
+        active = (~(best_margin[rows] > stop_above)).nonzero().flatten() if (step + 1) % drop_every == 0 else rows
+        if not len(active):
             break
         if len(active) < len(rows):
             rows, ball, points, gradient = rows[active], ball[active], points[active], gradient[active]
@@ -123,3 +140,7 @@ def search(
 
 def cosine_steps(steps: int, first: float, last: float = 0.0) -> list[float]:
     return [last + (first - last) * (1 + math.cos(math.pi * step / steps)) / 2 for step in range(steps)]
+
+
+def geometric_steps(steps: int, first: float, last: float) -> list[float]:
+    return [first * (last / first) ** (step / max(1, steps - 1)) for step in range(steps)]

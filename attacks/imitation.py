@@ -41,6 +41,12 @@ class Imitation(Attack):
         return self.queries
 
 
+class _Pool(nn.AdaptiveAvgPool2d):
+    def forward(self, x: Tensor) -> Tensor:
+        # MPS cannot pool to a size that does not divide the input's.
+        return super().forward(x.cpu() if x.is_mps else x).to(x.device)
+
+
 def _student(channels: int, classes: int) -> nn.Module:
     return nn.Sequential(
         nn.BatchNorm2d(channels),
@@ -48,7 +54,7 @@ def _student(channels: int, classes: int) -> nn.Module:
         nn.GELU(),
         nn.Conv2d(16, 32, 3, 2, 1),
         nn.GELU(),
-        nn.AdaptiveAvgPool2d(7),
+        _Pool(7),
         nn.Flatten(),
         nn.Linear(32 * 49, classes),
     )

@@ -1,3 +1,5 @@
+from typing import Literal
+
 from torch import Tensor
 
 from rvbench.attacks.base import Attack, attacks
@@ -15,15 +17,22 @@ class Cascade(Attack):
     """Spends its passes where an image is about to fall, and escalates by itself where gradients mislead."""
 
     citation = "rvbench"
-    shard_size = 512
+    version = 2
+    shard_size = 1024
     pooled = True
     knows_detector = True
     norms = ("linf", "l2", "l1", "l0")
 
+    effort: Literal["standard", "thorough"] = "standard"  # thorough: many more restarts, for a figure to publish
+
     def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
         if NORMS[threat.norm].is_sparse:
-            return (attack_sparse_randomized if target.randomized else attack_sparse)(target, x, y, threat)
-        return (attack_randomized if target.randomized else attack_deterministic)(target, x, y, threat)
+            search = attack_sparse_randomized if target.randomized else attack_sparse
+        else:
+            search = attack_randomized if target.randomized else attack_deterministic
+        return search(target, x, y, threat, thorough=self.effort == "thorough")
 
     def expected_passes(self, target: Target) -> int:
-        return 450 if target.randomized else 100
+        if self.effort == "thorough":
+            return 1200 if target.randomized else 450
+        return 450 if target.randomized else 50

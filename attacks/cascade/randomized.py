@@ -5,16 +5,8 @@ from torch import Tensor
 
 from rvbench.attacks.ascent import ascend, cosine_steps
 from rvbench.attacks.best_points import BestPoints
-from rvbench.attacks.cascade.views import (
-    ANY_CLASS,
-    Outputs,
-    View,
-    candidate_views,
-    lead,
-    plain_view,
-    rank_views,
-    success_margin,
-)
+from rvbench.attacks.cascade.candidates import candidate_views
+from rvbench.attacks.cascade.views import ANY_CLASS, Outputs, View, lead, plain_view, rank_views, success_margin
 from rvbench.attacks.losses import margin, rivals
 from rvbench.core.norms import NORMS
 from rvbench.core.seeds import draw_seed, seeded
@@ -66,26 +58,37 @@ class RandomizedState(BestPoints):
         return margins.mean(0) / margins.std(0).clamp_min(1e-2 * self.unit)
 
 
-def attack_randomized(target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+def attack_randomized(target: Target, x: Tensor, y: Tensor, threat: Threat, *, thorough: bool) -> Tensor:
     state, trial = RandomizedState(target, x, y, threat), slice(max(1, min(24, target.batch_size // 2)))
     candidates = candidate_views(target, x[trial], y[trial])
     views = rank_views(candidates, state.real, x[trial], y[trial], threat, state.unit)
-    view = views[0] if views else _estimated_view(target, threat)
-    if view.description:
-        target.note("escalated", f"Searched on {view.description}.")
+    views = views[:3] or [_estimated_view(target, threat)]
+    for view in views:
+        if view.description:
+            target.note("escalated", f"Searched on {view.description}.")
 
-    def improve(images: Tensor, wanted: Tensor, start: Tensor, sizes: list[float], draws: int, ratings: int) -> None:
+    def improve(
+        view: View, images: Tensor, wanted: Tensor, start: Tensor, sizes: list[float], draws: int, ratings: int
+    ) -> None:
         state.offer_on_same_draws(images, wanted, state.ascend(view, images, wanted, start, sizes, draws), ratings)
 
-    images = state.rated(-torch.inf, _SETTLED)
-    improve(images, state.wanted[images], x, cosine_steps(12, 1.0, 0.1), 2, 8)
+    view, images = views[0], state.rated(-torch.inf, _SETTLED)
+    improve(view, images, state.wanted[images], x, cosine_steps(12, 1.0, 0.1), 2, 8)
     images = state.rated(-torch.inf, _SETTLED)
     for wanted in _promising_targets(state, view, images).T:
-        improve(images, wanted, threat.random_point(x[images]), cosine_steps(6, 1.0, 0.1), 2, 8)
+        improve(view, images, wanted, threat.random_point(x[images]), cosine_steps(6, 1.0, 0.1), 2, 8)
+    for other in views[1:]:
+        images = state.rated(-torch.inf, _SETTLED)
+        improve(other, images, state.wanted[images], x[images], cosine_steps(20, 1.0, 0.05), 2, 16)
+    for _ in range(2 if thorough else 0):
+        images = state.rated(_OUT_OF_REACH, _SETTLED)
+        for wanted in _promising_targets(state, view, images).T:
+            improve(view, images, wanted, threat.random_point(x[images]), cosine_steps(30, 1.0, 0.05), 6, 32)
     images = state.rated(_OUT_OF_REACH, _SETTLED)
-    improve(images, state.wanted[images], state.points[images], cosine_steps(14, 1.0, 0.05), 6, 16)
+    improve(view, images, state.wanted[images], state.points[images], cosine_steps(14, 1.0, 0.05), 6, 16)
     images = state.rated(-_SETTLED, _SETTLED)
-    improve(images, torch.full_like(images, ANY_CLASS), state.points[images], cosine_steps(14, 0.5, 0.03), 16, 24)
+    any_class = torch.full_like(images, ANY_CLASS)
+    improve(view, images, any_class, state.points[images], cosine_steps(14, 0.5, 0.03), 16, 24)
     return state.points
 
 
@@ -93,6 +96,10 @@ def _promising_targets(state: RandomizedState, view: View, images: Tensor) -> Te
     """For each image, the two classes whose lead gets highest in one step."""
     y = state.y[images]
     targets = rivals(state.mean_logits[images], y, 9)
+    if view.description and len(images):  # the model's own output may be votes, which rank no class
+        with torch.no_grad():
+            scores = [view.forward(state.x[images[p]], 2).scores.mean(0) for p in state.target.batches(len(images), 2)]
+        targets = rivals(torch.cat(scores), y, 9)
     if targets.shape[1] <= 2:
         return targets
     reached = torch.zeros_like(targets, dtype=torch.float32)
@@ -125,5 +132,9 @@ def _estimated_view(target: Target, threat: Threat) -> View:
             slopes = slopes + (ends[0] - ends[1]) * (moved * direction).sum((1, 2, 3))[:, None]
         return outputs._replace(scores=outputs.scores + slopes)
 
-    target.warn("no_gradients", "The model is randomised and gives no gradient, so even this attack is a weak one.")
+    target.warn(
+        "no_gradients",
+        "The model is randomised and gives no gradient, so even this attack is a weak one and the figure may be "
+        "far too high. Give the model a differentiable `surrogate(x)` method.",
+    )
     return View(forward, "gradients estimated from scores")

@@ -9,9 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from rvbench.attacks.cascade.quantized import in_floating_point, is_quantized_operation
+from rvbench.attacks.fast_copy import attempt
 
 _STAIRCASES = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn"}
+_CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
+_THRESHOLDS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}  # whether the result rises or falls with the first argument
+_CASTS = {"to", "type", "type_as", "float", "double", "half", "int", "long", "short", "char", "byte", "dequantize"}
+_CASTS |= {"quantize_per_tensor", "dequantize_per_tensor"}
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "truediv", "clamp"}
 _DENSE_LAYERS = {"linear", "matmul", "mm", "addmm", "einsum"}
+_DECISIONS = {"argmax", "max", "topk", "softmax", "log_softmax"}
 
 
 class _WithGradientOf(torch.autograd.Function):
@@ -28,6 +38,10 @@ def _finite(gradient: Tensor | None) -> Tensor | None:
     return None if gradient is None else gradient.nan_to_num(0.0, 0.0, 0.0)
 
 
+def _is_tracked(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
 class Repair(TorchFunctionMode):
     """Active for one pass over `x`. Afterwards `repairs` names what it did, and `heads` has the inner logits."""
 
@@ -35,12 +49,21 @@ class Repair(TorchFunctionMode):
         super().__init__()
         self.x, self.classes, self.mend, self.drop_nans = x, classes, mend, drop_nans
         self.repairs: set[str] = set()
-        self.heads: list[Tensor] = []
+        self._dense: list[Tensor] = []
+        self._decided_on: list[Tensor] = []
+        # A boolean, integer or quantised tensor cannot carry a gradient, so a floating-point twin carries it along.
+        self._twins: dict[int, tuple[Tensor, Tensor, str]] = {}
+
+    @property
+    def heads(self) -> list[Tensor]:
+        """The outputs of dense layers with one column for each class or, without any, what entered a decision."""
+        found = self._dense or self._decided_on[:1]
+        return [head for head in found if head.ndim == found[-1].ndim]
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
         if not self.mend:
-            return self._noting_heads(name, func(*args, **kwargs))
+            return self._noting_heads(name, args, func(*args, **kwargs))
         if name == "_set_grad_enabled":
             self.repairs |= set() if args[0] else {"no_grad"}
             return func(True)
@@ -52,25 +75,80 @@ class Repair(TorchFunctionMode):
             if args and self._is_cut_off_image(args[0]) and not name.startswith("__get"):
                 self.repairs.add("a step that cuts the gradient")
                 args = (_WithGradientOf.apply(args[0].clone(), self.x.to(args[0].dtype)), *args[1:])
-            return self._noting_heads(name, self._call(name, func, args, kwargs))
+            return self._noting_heads(name, args, self._call(name, func, args, kwargs))
 
     def _call(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
-        tracked = bool(args) and isinstance(args[0], Tensor) and args[0].requires_grad
-        if tracked and name.removesuffix("_") in _STAIRCASES:
-            self.repairs.add("rounding")
-            stepped = _WithGradientOf.apply(func(args[0].detach().clone(), *args[1:], **kwargs), args[0])
-            return args[0].copy_(stepped) if name.endswith("_") else stepped
+        tracked, stem = bool(args) and _is_tracked(args[0]), name.removesuffix("_")
+        has_number_bounds = not any(map(_is_tracked, (*args[1:], *kwargs.values())))
+        if tracked and (stem in _STAIRCASES or (stem in _CLAMPS and has_number_bounds)):
+            self.repairs.add("a clamp" if stem in _CLAMPS else "rounding")
+            value = func(args[0].detach().clone(), *args[1:], **kwargs)
+            # A value that lies exactly on a clamp's bound can still move inwards.
+            value = _WithGradientOf.apply(value, args[0] * (value == args[0]) if stem in _CLAMPS else args[0])
+            return args[0].copy_(value) if name.endswith("_") else value
         if tracked and name == "detach" and args[0].shape == (len(self.x), self.classes):
             self.repairs.add("detached logits")
             return args[0]
-        result = func(*args, **kwargs)
+        if is_quantized_operation(func) or name == "quantize_per_tensor":
+            result = func(
+                *tree_map_only(Tensor, lambda each: each.detach() if _is_tracked(each) else each, args), **kwargs
+            )
+        else:
+            result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and not result.requires_grad and not name.startswith("__get__"):
+            result = self._continued(name.strip("_"), func, args, kwargs, result)
         if self.drop_nans and isinstance(result, Tensor) and result.grad_fn is not None:
             # Cleaned as it leaves each operation, before it can be added to the sound gradient of another path.
             result.grad_fn.register_hook(lambda gradients, _: tuple(map(_finite, gradients)))
         return result
 
+    def _continued(self, name: str, func: Callable, args: tuple, kwargs: dict, result: Tensor) -> Tensor:
+        """Give a result without a gradient that of its floating-point twin, if it has one."""
+        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+        causes = [self._twins[id(each)][2] for each in tensors if id(each) in self._twins]
+        if not causes and not any(map(_is_tracked, tensors)):
+            return result
+        twin = attempt(lambda: self._twin_of(name, func, args, kwargs, result, follows_twin=bool(causes)))
+        if twin is None or twin.shape != result.shape or not twin.requires_grad:
+            return result
+        is_int8 = result.is_quantized or is_quantized_operation(func)
+        cause = (
+            "int8 layers" if is_int8 else causes[0] if causes else "thresholds" if name in _THRESHOLDS else "rounding"
+        )
+        if result.is_quantized:
+            value = result.dequantize()
+            twin = _WithGradientOf.apply(value, twin * ((twin - value).abs() <= result.q_scale()))  # not if saturated
+        if result.is_quantized or not result.is_floating_point():
+            self._twins[id(result)] = result, twin, cause
+            return result
+        self.repairs.add(cause)
+        return _WithGradientOf.apply(result, twin.to(result.dtype))
+
+    def _twin_of(
+        self, name: str, func: Callable, args: tuple, kwargs: dict, result: Tensor, *, follows_twin: bool
+    ) -> Tensor | None:
+        floats = list(tree_map_only(Tensor, self._as_float, args))
+        if is_quantized_operation(func):
+            return in_floating_point(name, floats, kwargs)
+        if name in _CASTS:
+            return floats[0]
+        if name in _THRESHOLDS:
+            distance = _THRESHOLDS[name] * (floats[0] - floats[1])
+            return torch.sigmoid(2 * distance / distance.detach().std().clamp_min(1e-30))
+        if name == "where" and follows_twin:
+            return floats[0] * floats[1] + (1 - floats[0]) * floats[2]
+        if result.is_quantized or (follows_twin and name in _ARITHMETIC):
+            return func(*floats, **kwargs)
+        return None
+
+    def _as_float(self, value: Tensor) -> Tensor:
+        """A copy, because the operation may work in place."""
+        if id(value) in self._twins:
+            return self._twins[id(value)][1].clone()
+        return value.dequantize() if value.is_quantized else value.clone()
+
     def _is_cut_off_image(self, value: object) -> bool:
-        """A tensor that looks like the input but has lost its link to it, as after numpy, uint8 or a threshold."""
+        """A tensor that looks like the input but has lost its link to it, as after numpy."""
         if not isinstance(value, Tensor) or value.requires_grad or not value.is_floating_point():
             return False
         if value.shape != self.x.shape or value.device != self.x.device:
@@ -79,8 +157,13 @@ class Repair(TorchFunctionMode):
             torch.corrcoef(torch.stack([value[:4].flatten().float(), self.x.detach()[:4].flatten()]))[0, 1] > 0.5
         )
 
-    def _noting_heads(self, name: str, result: Any) -> Any:
-        is_dense = name in _DENSE_LAYERS and isinstance(result, Tensor)
-        if is_dense and result.shape == (len(self.x), self.classes):
-            self.heads.append(result.clone())
+    def _noting_heads(self, name: str, args: tuple, result: Any) -> Any:
+        if name in _DENSE_LAYERS and self._could_be_logits(result):
+            self._dense.append(result.clone())
+        elif name in _DECISIONS and args and self._could_be_logits(args[0]):
+            self._decided_on.append(args[0].clone())
         return result
+
+    def _could_be_logits(self, value: object) -> bool:
+        is_scores = isinstance(value, Tensor) and value.is_floating_point() and value.ndim in (2, 3)
+        return is_scores and value.shape[-1] == self.classes  # type: ignore[attr-defined]

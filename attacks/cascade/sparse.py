@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from rvbench.attacks.cascade.candidates import candidate_views
 from rvbench.attacks.cascade.pairs import Pairs
 from rvbench.attacks.cascade.sparse_scores import search_from_scores
 from rvbench.attacks.cascade.state import SearchState
-from rvbench.attacks.cascade.views import INNER_LOGITS, candidate_views, rank_views
+from rvbench.attacks.cascade.views import INNER_LOGITS, rank_views
 from rvbench.attacks.sparse_ascent import falling_steps, sparse_search
 from rvbench.core.model import Guarded
 from rvbench.core.norms import NORMS
@@ -21,7 +22,7 @@ _STAGES = ((3.0, 64, 6, 1), (3.0, 64, 10, 100), (1.0, 32, 20, 1), (1.0, 32, 20, 
 _WIDENINGS = (3, 100, 1, 30)  # of the restarts, in turn
 
 
-def attack_sparse(target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+def attack_sparse(target: Target, x: Tensor, y: Tensor, threat: Threat, *, thorough: bool) -> Tensor:
     warn_of_detector(target, threat)
     state = SearchState(target, x, y, threat)
     trial = state.active()[: min(24, target.batch_size)]
@@ -37,7 +38,7 @@ def attack_sparse(target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tenso
             target.note("escalated", f"Searched on {view.description}.")
         searches.append(Pairs(state, view))
         _run_stages(searches[-1])
-    _restart_nearest(state, searches)
+    _restart_nearest(state, searches, cycles=4 if thorough else 1)
     if len(state.active()):
         search_from_scores(state, had_gradients=bool(searches))
     return state.points
@@ -67,9 +68,8 @@ def _run(pairs: Pairs, waiting: Tensor, step_sizes: Sequence[float], widening: f
         objective = view.objective(state.y[images], pairs.wanted.flatten()[batch], state.unit)
         start = NORMS[threat.norm].random_point(x, widening * threat.eps) if widening else x
         found = sparse_search(objective, threat, x, start, step_sizes, widening=widening or 1, stop_above=stop_above)
-        state.offer(images, found.point, found.margin, view)
-        pairs.best.view(-1)[batch] = pairs.best.view(-1)[batch].fmax(found.best_loss)
-        pairs.runs.view(-1)[batch] += 1
+        state.offer(images, found.point, state.checked(images, found.point, found.margin, view))
+        pairs.enter(batch, found.best_loss)
 
 
 def _step_sizes(threat: Threat, steps: int, widening: float) -> list[float]:
@@ -87,14 +87,14 @@ def _run_stages(pairs: Pairs) -> None:
         _run(pairs, _nearest(pairs, share, least), _step_sizes(pairs.state.threat, steps, widening), widening)
 
 
-def _restart_nearest(state: SearchState, searches: list[Pairs]) -> None:
-    """Restart on the nearest pairs, through each view in turn, until every widening in a row has broken no image."""
+def _restart_nearest(state: SearchState, searches: list[Pairs], cycles: int) -> None:
+    """Restart on the nearest pairs, through each view in turn, until `cycles` turns of all widenings break no image."""
     idle = 0
-    for turn in range(16 if searches else 0):
+    for turn in range(16 * cycles if searches else 0):
         pairs, active = searches[turn % len(searches)], len(state.active())
         chosen = _nearest(pairs, 0.25, 12, run_penalty=0.02)
         widening = _WIDENINGS[turn // len(searches) % len(_WIDENINGS)]
         _run(pairs, chosen, _step_sizes(state.threat, 60, widening), widening)
         idle = idle + 1 if len(state.active()) == active else 0
-        if idle == len(_WIDENINGS):
+        if idle == cycles * len(_WIDENINGS):
             return

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from rvbench.attacks.cascade.candidates import candidate_views
 from rvbench.attacks.cascade.randomized import RandomizedState, attack_randomized
 from rvbench.attacks.cascade.sparse import warn_of_detector
-from rvbench.attacks.cascade.views import ANY_CLASS, candidate_views, rank_views
+from rvbench.attacks.cascade.views import ANY_CLASS, rank_views
 from rvbench.attacks.losses import rivals
 from rvbench.attacks.sparse_ascent import falling_steps, sparse_search
 from rvbench.core.target import Target
@@ -14,12 +15,12 @@ from rvbench.core.threat import Threat
 _SETTLED = 3.0  # a rating, which is a margin's mean divided by its deviation between draws
 
 
-def attack_sparse_randomized(target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+def attack_sparse_randomized(target: Target, x: Tensor, y: Tensor, threat: Threat, *, thorough: bool) -> Tensor:
     warn_of_detector(target, threat)
     state, trial = RandomizedState(target, x, y, threat), slice(max(1, min(24, target.batch_size // 2)))
     views = rank_views(candidate_views(target, x[trial], y[trial]), state.real, x[trial], y[trial], threat, state.unit)
     if not views:
-        return attack_randomized(target, x, y, threat)  # it estimates gradients, and warns that this is weak
+        return attack_randomized(target, x, y, threat, thorough=thorough)  # it estimates gradients, and warns
     if views[0].description:
         target.note("escalated", f"Searched on {views[0].description}.")
 
@@ -34,6 +35,7 @@ def attack_sparse_randomized(target: Target, x: Tensor, y: Tensor, threat: Threa
 
     for wanted in rivals(state.mean_logits, y, 9).T:
         improve(wanted, falling_steps(5, 1.0, 0.15), 2)
-    improve(state.wanted.clone(), falling_steps(30), 4)
+    for _ in range(4 if thorough else 1):
+        improve(state.wanted.clone(), falling_steps(30), 4)
     improve(torch.full_like(y, ANY_CLASS), falling_steps(20, 0.3), 12, -_SETTLED)
     return state.points

@@ -1,5 +1,7 @@
 """What is known about each image so far."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -20,7 +22,7 @@ class SearchState(BestPoints):
     def __init__(self, target: Target, x: Tensor, y: Tensor, threat: Threat, real: View | None = None) -> None:
         super().__init__(target, x)
         self.target, self.x, self.y, self.threat = target, x, y, threat
-        self.real = real or plain_view(fast_copy(target, x))
+        self.real = real or plain_view(fast_copy(target, x, safe_backward=False))
         parts = list(target.batches(len(x)))
         with torch.no_grad():
             outputs = [self.real.forward(x[part], 1) for part in parts]
@@ -40,9 +42,20 @@ class SearchState(BestPoints):
         """Whether many images have the very same margin, as behind a one-hot output or a sharp softmax."""
         return len(self) < 8 or len(self.clean_margin.unique()) < 0.75 * len(self)
 
+    def allow_for_batch_effects(self) -> None:
+        """Ask for a wider margin where it depends on the rest of the batch, as under dynamic quantisation."""
+        images = torch.arange(min(4, len(self) // 2), device=self.x.device)
+        if len(images):
+            shift = (self.measure(images, self.x[images]) - self.clean_margin[images]).abs().max().item()
+            self.stop_above = max(self.stop_above, min(3 * shift, 0.1 * self.unit))
+
     def remaining(self) -> Tensor:
         """The margin that is left, divided by the margin gained so far. It is near 0 for an image almost broken."""
         return (-self.margins).clamp_min(0) / (self.margins - self.clean_margin).clamp_min(1e-6 * self.unit)
+
+    def share(self, share: float, least: int) -> int:
+        """That share of the number of active images, or `least` if that is more."""
+        return max(least, math.ceil(share * len(self.active())))
 
     def nearest(self, count: int, within: float = torch.inf) -> Tensor:
         remaining = self.remaining()
@@ -53,8 +66,8 @@ class SearchState(BestPoints):
     def measure(self, images: Tensor, points: Tensor) -> Tensor:
         return success_margin(self.real.forward(points, 1), self.y[images], self.unit)[0].float()
 
-    def offer(self, images: Tensor, points: Tensor, margins: Tensor, view: View | None = None) -> None:
-        """Where `view` only approximates the model, margins that may mean success are measured again."""
-        if view and view.error and len(close := (margins > -view.error).nonzero().flatten()):
-            margins = margins.index_put((close,), self.measure(images[close], points[close]))
-        super().offer(images, points, margins)
+    def checked(self, images: Tensor, points: Tensor, margins: Tensor, view: View) -> Tensor:
+        """Where `view` only approximates the model, the margins that may mean success are measured again."""
+        if view.error and len(close := (margins > -view.error).nonzero().flatten()):
+            return margins.index_put((close,), self.measure(images[close], points[close]))
+        return margins

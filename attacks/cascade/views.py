@@ -1,7 +1,7 @@
 """Ways to look at a model while searching, and the choice between them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.ascent import LossAndMargin, Objective, ascend, input_gradient
-from rvbench.attacks.cascade.repair import Repair
-from rvbench.attacks.fast_copy import attempt, bfloat16_copy, fast_copy
+from rvbench.attacks.fast_copy import attempt, bfloat16_copy
 from rvbench.attacks.losses import logit_of, margin, without_class
 from rvbench.core.model import Ensemble, Guarded
-from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
 ANY_CLASS = -1
 INNER_LOGITS = "the logits inside the model"
+MEMBERS = "each member's logits"
 
 
 class Outputs(NamedTuple):
@@ -37,31 +36,40 @@ class View:
     description: str = ""  # empty for the model as it is
     votes: bool = False  # its scores are those of members
     error: float = 0.0  # how far its margins may be from the real model's
+    rebuild: Callable[[Target], "View"] | None = None  # makes the same view of a copy of the model
 
     def objective(self, y: Tensor, wanted: Tensor, unit: float, draws: int = 1) -> Objective:
-        """Raise the lead of `wanted` over the label, and keep a detector quiet. `unit` is a typical logit margin."""
-
         def objective(points: Tensor, rows: Tensor) -> LossAndMargin:
             outputs = self.forward(points, draws)
-            leads = lead(outputs.scores, y[rows], wanted[rows])
-            if outputs.alarm is not None:
-                # A soft minimum works on whichever condition is further from being met.
-                leads = -unit / 4 * torch.logaddexp(-4 * leads / unit, 4 * outputs.alarm)
-            loss = leads[0] if len(leads) == 1 else _reweighted_mean(leads, self.votes)
+            loss = self.loss(outputs, y[rows], wanted[rows], unit)
             return LossAndMargin(loss, success_margin(outputs, y[rows], unit).detach().mean(0))
 
         return objective
 
+    def loss(self, outputs: Outputs, y: Tensor, wanted: Tensor, unit: float) -> Tensor:
+        """Rises with the lead of `wanted` over the label, and as a detector gets quieter. `unit` is a usual margin."""
+        leads = lead(outputs.scores, y, wanted)
+        if outputs.alarm is not None:
+            # A soft minimum works on whichever condition is further from being met.
+            leads = -unit / 4 * torch.logaddexp(-4 * leads / unit, 4 * outputs.alarm)
+        return leads[0] if len(leads) == 1 else _majority_lead(leads) if self.votes else _reweighted_mean(leads)
 
-def _reweighted_mean(leads: Tensor, votes: bool) -> Tensor:
-    """The mean lead, with a gradient that spends little on a draw or member that is already well fooled."""
+
+def _reweighted_mean(leads: Tensor) -> Tensor:
+    """The mean lead, with a gradient that spends little on a draw that is well fooled or far out of reach."""
     fixed = leads.detach()
-    spread = fixed.std(0).clamp_min(1e-30)
-    weights = torch.sigmoid(-fixed / spread)
-    if not votes:  # a draw that is far out of reach is not worth pushing either
-        weights = weights * (1 - weights)
-    weights = (weights + 1e-3) / (weights + 1e-3).sum(0)
-    return fixed.mean(0) + (weights * (leads - fixed)).sum(0)
+    weights = torch.sigmoid(-fixed / fixed.std(0).clamp_min(1e-30))
+    weights = weights * (1 - weights) + 1e-3
+    return fixed.mean(0) + (weights / weights.sum(0) * (leads - fixed)).sum(0)
+
+
+def _majority_lead(leads: Tensor) -> Tensor:
+    """The lead of the member that decides the vote. Its gradient ignores the minority that is hardest to fool."""
+    majority = leads.topk(len(leads) // 2 + 1, dim=0).values
+    fixed = majority.detach()
+    # Members within a logit of each other share the effort, since a softmax makes little difference between them.
+    weights = (-fixed / (0.15 * leads.detach().std(0)).clamp_min(1.0)).softmax(0)
+    return fixed[-1] + (weights * (majority - fixed)).sum(0)
 
 
 def lead(scores: Tensor, y: Tensor, wanted: Tensor) -> Tensor:
@@ -86,105 +94,21 @@ def plain_view(target: Target, *, surrogate: bool = False) -> View:
 
     route = getattr(type(target.model), "guarded_surrogate", Guarded.guarded_surrogate)
     stands_in = surrogate and route is not Guarded.guarded_surrogate
-    return View(forward, error=torch.inf if stands_in else 0.0)
+    return View(forward, error=torch.inf if stands_in else 0.0, rebuild=plain_view)
 
 
-def _repaired_view(target: Target, description: str, *, heads: bool, mend: bool, drop_nans: bool) -> View:
-    plain = plain_view(target, surrogate=True)
-
-    def one_draw(points: Tensor) -> Outputs:
-        with Repair(points, target.num_classes, mend=mend and points.requires_grad, drop_nans=drop_nans) as repair:
-            outputs = plain.forward(points, 1)
-        if not (heads and repair.heads):
-            return outputs
-        scores = torch.stack(repair.heads).float()
-        # Where the inner logits make the model's own decision, they also tell how close it was.
-        inner = scores.detach().mean(0, keepdim=True)
-        agree = inner.argmax(-1, keepdim=True) == outputs.logits.argmax(-1, keepdim=True)
-        return Outputs(scores, torch.where(agree, inner, outputs.logits), outputs.alarm)
+def member_view(target: Target) -> View:
+    """An ensemble's member logits, whose gradients neither fade when a member is sure nor cancel behind a vote."""
+    ensemble = target.model
+    assert isinstance(ensemble, Ensemble)
 
     def forward(points: Tensor, draws: int) -> Outputs:
-        passes = [one_draw(points) for _ in range(draws if target.randomized else 1)]
-        return Outputs(*(None if parts[0] is None else torch.cat(parts) for parts in zip(*passes, strict=True)))  # type: ignore[arg-type]
+        given = points.to(target.dtype, copy=target.writes_input)
+        members = target.count(ensemble.member_logits(given).float(), points)
+        decision = ensemble.combine(members.detach())
+        return Outputs(members, (decision.clamp_min(1e-35).log() if target.probabilities else decision)[None])
 
-    return View(forward, description, heads and not target.randomized, plain.error)
-
-
-def _surrogate_view(target: Target, surrogate: Callable[[Tensor], Tensor]) -> View:
-    def forward(points: Tensor, draws: int) -> Outputs:
-        scores = target.through(surrogate, points)[None]
-        with torch.no_grad():
-            return Outputs(scores, target.draws(points, draws))
-
-    return View(forward, "the model's surrogate")
-
-
-def _member_view(target: Target, ensemble: Ensemble) -> View:
-    """Members' logits, whose gradients neither fade when a member is sure nor cancel behind a vote."""
-
-    def forward(points: Tensor, draws: int) -> Outputs:
-        members = target.count(ensemble.member_logits(points.to(target.dtype)).float(), points)
-        return Outputs(members, ensemble.combine(members.detach())[None])
-
-    return View(forward, "each member's logits", votes=True)
-
-
-def candidate_views(target: Target, x: Tensor, y: Tensor) -> list[View]:
-    """The model as it is, and every other view that shows something else. An ordinary model has only the first."""
-    fast = fast_copy(target, x)
-    model, views = fast.model, [plain_view(fast, surrogate=True)]
-    if not isinstance(model, Guarded) and (surrogate := getattr(model, "surrogate", None)):
-        views.append(_surrogate_view(fast, surrogate))
-    if isinstance(model, Ensemble) and model.members_classify and not (target.randomized or target.probabilities):
-        views.append(_member_view(fast, model))
-        return views
-
-    points = x[:8].clone().requires_grad_()
-    gradient = _raw_gradient(views[0], points, y[:8])
-    drop_nans = gradient is not None and not bool(gradient.isfinite().all())
-    for mend in (True, False):  # a model may not run with gradients forced on
-        repair = Repair(points, target.num_classes, mend=mend)
-        if (scores := attempt(partial(_scores_under, repair, views[0]))) is None:
-            continue
-        repairs = sorted(repair.repairs | ({"NaN gradients"} if drop_nans else set()))
-        repaired = partial(_repaired_view, fast, mend=mend and bool(repairs), drop_nans=drop_nans or bool(repairs))
-        if repairs:
-            views.append(repaired(f"gradients restored through {', '.join(repairs)}", heads=False))
-            restored = _raw_gradient(views[-1], points, y[:8])
-            if restored is None or (gradient is not None and torch.allclose(restored, gradient, rtol=1e-3, atol=0)):
-                views.pop()
-        # Behind a detector, inner logits belong to its probes or noisy passes rather than to the decision.
-        heads = [] if isinstance(model, Guarded) else repair.heads
-        if heads and not _is_affine_in(scores, heads[-1].detach().float()):
-            views.append(repaired(INNER_LOGITS, heads=True))
-        break
-    return views
-
-
-def _scores_under(repair: Repair, view: View) -> Tensor:
-    with torch.enable_grad(), repair:
-        outputs = view.forward(repair.x, 1)
-    return outputs.scores[0].detach()
-
-
-def _raw_gradient(view: View, points: Tensor, y: Tensor) -> Tensor | None:
-    """With any NaN left in, and on the same draw of a randomised model every time. None where there is none."""
-
-    def gradient() -> Tensor:
-        with seeded("raw gradient"), torch.enable_grad():
-            return torch.autograd.grad(margin(view.forward(points, 1).scores, y).sum(), points)[0]
-
-    return attempt(gradient)
-
-
-def _is_affine_in(scores: Tensor, head: Tensor) -> bool:
-    """Whether the model's output is this head up to a scale, and a shift for each image or class."""
-
-    def centred(values: Tensor) -> Tensor:
-        values = values - values.mean(1, keepdim=True)
-        return (values - values.mean(0) if len(values) > 1 else values).flatten()
-
-    return bool(torch.cosine_similarity(centred(scores), centred(head), dim=0) > 0.9999)
+    return View(forward, MEMBERS, votes=True, rebuild=member_view)
 
 
 def rank_views(views: list[View], real: View, x: Tensor, y: Tensor, threat: Threat, unit: float) -> list[View]:
@@ -201,21 +125,24 @@ def rank_views(views: list[View], real: View, x: Tensor, y: Tensor, threat: Thre
             points = ascend(objective, threat.around(x, exact=True), x, [1.0, 0.5, 0.25, 0.25])
             with torch.no_grad():
                 margins = success_margin(real.forward(points, 8), y, unit).mean(0)
-            trials.append((live + (margins > 0).float().mean().item() + (margins / unit).tanh().mean().item(), view))
-    return [view for _, view in sorted(trials, key=lambda trial: -trial[0])]
+            effect = (margins > 0).float().mean().item() + (margins / unit).tanh().mean().item()
+            # A view that does not see the model's own answers has to do clearly better to come first.
+            trials.append((live + effect - (0.1 if view.error else 0.0), view))
+    # An ensemble's own margin stalls while a member is sure, so only the members tell which images are near.
+    return [view for _, view in sorted(trials, key=lambda trial: (trial[1].description != MEMBERS, -trial[0]))]
 
 
-def bfloat16_view(target: Target, x: Tensor, y: Tensor, threat: Threat, unit: float) -> View | None:
-    """The plain view in bfloat16, if that is faster and the radius is not lost in its rounding."""
-    halved = None if target.randomized or isinstance(target.model, Guarded) else bfloat16_copy(target, x)
-    if halved is None:
+def bfloat16_view(view: View, target: Target, x: Tensor, y: Tensor, threat: Threat, unit: float) -> View | None:
+    """The view in bfloat16, if that is faster and the radius is not lost in its rounding."""
+    if view.rebuild is None or target.randomized or isinstance(target.model, Guarded):
         return None
-    points, any_class = threat.random_point(x), torch.full_like(y, ANY_CLASS)
+    if (halved := bfloat16_copy(target, x)) is None:
+        return None
+    points, any_class, quick = threat.random_point(x), torch.full_like(y, ANY_CLASS), view.rebuild(halved)
     (gradient, current), (rough_gradient, rough) = (
-        input_gradient(plain_view(each).objective(y, any_class, unit), points)
-        for each in (fast_copy(target, x), halved)
+        input_gradient(each.objective(y, any_class, unit), points) for each in (view, quick)
     )
     gain, rough_gain = ((threat.direction(g) * gradient).sum((1, 2, 3)) for g in (gradient, rough_gradient))
     error = 2 * (current.margin - rough.margin).abs().max().item()
     is_faithful = (rough_gain / gain).nanmedian() > 0.97 and error < 0.25 * threat.eps * gain.median()
-    return View(plain_view(halved).forward, error=error) if is_faithful else None
+    return replace(quick, error=error) if is_faithful else None

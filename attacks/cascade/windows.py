@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rvbench.attacks.ascent import geometric_steps
 from rvbench.attacks.cascade.state import SearchState
 from rvbench.core.norms import NORMS
 from rvbench.core.threat import per_image
@@ -17,7 +18,11 @@ from rvbench.core.threat import per_image
 
 def shrinking_areas(queries: int, first: float, last: float) -> list[float]:
     """Each query's window as a share of the image, falling geometrically."""
-    return [first * (last / first) ** (query / max(1, queries - 1)) for query in range(queries)]
+    return geometric_steps(queries, first, last)
+
+
+def fine_areas(queries: int) -> list[float]:
+    return shrinking_areas(queries, 0.015, 0.002)
 
 
 def stripes(state: SearchState, images: Tensor) -> Tensor:
@@ -34,6 +39,27 @@ def window_search(state: SearchState, images: Tensor, start: Tensor, areas: Sequ
         points[part], margins[part] = _search_batch(state, images[part], points[part], areas)
     state.offer(images, points, margins)
     return points, margins
+
+
+@torch.no_grad()
+def parallel_window_search(state: SearchState, images: Tensor, areas: Sequence[float], together: int) -> None:
+    """Improve the best points in few calls: try several windows at once, and then all the changes that helped."""
+    x, propose = state.x[images], NORMS[state.threat.norm].window_proposal
+
+    def offer(candidates: Tensor) -> Tensor:
+        owners = images.repeat(len(candidates) // len(images))
+        margins = torch.cat([state.measure(owners[p], candidates[p]) for p in state.target.batches(len(owners))])
+        state.offer(owners, candidates, margins)
+        return margins
+
+    for first in range(0, len(areas) if len(images) else 0, together):
+        points, before = state.points[images], state.margins[images]
+        tried = [
+            propose(x, points, _window(points, area), state.threat.eps) for area in areas[first : first + together]
+        ]
+        helped = offer(torch.cat(tried)).view(len(tried), -1) > before
+        changes = sum((each - points) * per_image(kept) for each, kept in zip(tried, helped, strict=True))
+        offer(state.threat.project(points + changes, around=x))
 
 
 def _search_batch(state: SearchState, images: Tensor, start: Tensor, areas: Sequence[float]) -> tuple[Tensor, Tensor]:

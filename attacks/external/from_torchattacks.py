@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rvbench.attacks.base import Attack, attacks
 from rvbench.attacks.external.adapters import MeanLogits, threat_arguments
+from rvbench.attacks.safe_backward import with_safe_backward
 from rvbench.core.devices import is_out_of_memory
 from rvbench.core.errors import UserError
 from rvbench.core.norms import NORMS
@@ -51,7 +52,7 @@ class LibraryAttack(Attack):
         if self.measure and NORMS[threat.norm].label not in self.measure:
             message = f"torchattacks:{self.name} works in {self.measure}, so it is a weak test of {threat.norm}."
             target.warn("other_norm", message)
-        model = MeanLogits(target, self.draws, x.device, 4 if self.name in _USE_DLR else 2)
+        model = MeanLogits(with_safe_backward(target, x), self.draws, x.device, 4 if self.name in _USE_DLR else 2)
         try:
             # Several of these attacks reseed the global generator.
             with seeded(draw_seed()):

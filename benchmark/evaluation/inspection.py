@@ -197,15 +197,18 @@ def _require_labels_in_range(labels: Tensor, classes: int) -> None:
 
 def _gradient_findings(target: Target, x: Tensor, y: Tensor) -> list[Finding]:
     points = x.clone().requires_grad_()
-    cure = "Plain gradient attacks overrate such a model: trust the figure of `cascade`, which works around it."
+    cure = (
+        "Plain gradient attacks overrate such a model. `cascade` tries to work around it, and warns where it cannot; "
+        "the cure is then a differentiable `surrogate(x)` method."
+    )
     try:
         with torch.enable_grad():
             loss = cross_entropy(target(points), y).sum()
             gradient = torch.autograd.grad(loss, points, allow_unused=True)[0] if loss.requires_grad else None
-    except RuntimeError as error:
+    except Exception as error:  # a user's backward can raise anything
         if is_out_of_memory(error):
             raise
-        message = f"Taking a gradient fails ({describe_error(error)}). Mend that, or use an attack that needs none."
+        message = f"Taking a gradient fails ({describe_error(error)}). {cure}"
         return [Finding("no_gradients", message)]
     if gradient is None:
         message = f"No gradient reaches the input; look for no_grad, detach or numpy in forward. {cure}"

@@ -97,7 +97,7 @@ def _gradient(route: Route, x: Tensor) -> Tensor:
         with torch.enable_grad():
             outputs = route(x).reshape(len(x), -1)
             return torch.autograd.grad((outputs * _fixed(outputs.shape[1]).to(outputs)).sum(), x)[0]
-    except RuntimeError as error:
+    except Exception as error:  # a user's backward can raise anything
         if is_out_of_memory(error):
             raise
         return torch.zeros_like(x)
