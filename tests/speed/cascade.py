@@ -1,67 +1,59 @@
-"""cascade beside pyautoattack's standard version, in one process and on the same threads.
+"""cascade on randomised and masked models, beside the other attacks on the shipped defenses, and as a GPU sees it.
 
-python tests/speed/cascade.py [--threads 1] [SUBJECT ...]
+python tests/speed/cascade.py [--threads 1] [GROUP ...]
 
-The published models need a folder ../shared beside the checkout; without it they are left out.
+evidence.py compares it with AutoAttack on ordinary models. CIFAR-10 is left out without a folder ../shared beside the
+checkout.
 """
 
 import argparse
 import logging
-import runpy
+import statistics
 import sys
 import time
 from pathlib import Path
 
 import torch
 from pyautoattack import AutoAttack
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 import rvbench
 from rvbench.core.devices import keep_freed_memory
 from rvbench.core.radius import format_eps
 from rvbench.core.target import Target
 from rvbench.data import open_dataset
+from rvbench.defenses import defenses
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from masking import MASKS, Noisy, Wrapped
 
 from helpers import SHARED, linear_problem
 
-# name: model, norm, radius, n, and whether `autoattack` through rvbench is timed too
-SUBJECTS = {
-    "resnet2b": ("cifar10_resnet2b_adv", "linf", 2 / 255, 500, False),
-    "resnet2b-l2": ("cifar10_resnet2b_adv", "l2", 0.5, 250, True),
-    "trades-cnn": ("mnist_trades_smallcnn", "linf", 0.3, 128, False),
-    "fast-at": ("mnist_fast_at", "linf", 0.3, 500, False),
-    "pgd_at": ("pgd_at", "linf", 0.1, 250, True),
-    "vanilla_advt": ("vanilla_advt", "linf", 0.1, 100, False),
-    "unseen": ("cifar10/vanilla_advt", "linf", 0.031, 250, False),  # never tune cascade on this one
-}
+FRAGILE = {"standard", "mae_ens", "vanilla", "acn", "adp", "ecoc", "trs"}  # next to nothing is left of them at 0.1
 
 
 def load(name, n):
     if name.startswith("cifar10/"):
         model = rvbench.load_defense(name.partition("/")[2], dataset="cifar10", data_dir=SHARED / "data")
         return model, *open_dataset("cifar10", SHARED / "data").test[:n]
-    if not name.startswith(("cifar", "mnist")):
-        return rvbench.load_defense(name), *open_dataset("fashion-mini").test[:n]
-    data = "cifar10" if name.startswith("cifar") else str(SHARED / "data/mnist_test.npz")
-    return runpy.run_path(SHARED / "models/subjects.py")[name](), *open_dataset(data, SHARED / "data").test[:n]
+    return rvbench.load_defense(name), *open_dataset("fashion-mini").test[:n]
 
 
 def library(model, x, y, norm, eps):
     """As its users call it: weights not frozen, batches of 250."""
-    counted, started = Target(model.requires_grad_(True)), time.perf_counter()
+    counted, started = Target(model.requires_grad_(True)), time.process_time()
     points, _ = AutoAttack(counted, norm=norm.capitalize(), eps=eps, seed=0).run_standard_evaluation(x, y)
-    seconds = time.perf_counter() - started
+    seconds = time.process_time() - started
     robust = (model(points).argmax(1) == y) & (model(x).argmax(1) == y)
     return int(robust.sum()), counted.ledger.forward + counted.ledger.backward, seconds
 
 
 def ours(model, x, y, norm, eps, attack):
     """The whole call: inspection, clean scores, attack and judge."""
-    started = time.perf_counter()
+    started = time.process_time()
     result = rvbench.evaluate(model, (x, y), attack, eps, norm=norm)
-    return result.robust.sum().item(), result.forward_passes + result.backward_passes, time.perf_counter() - started
+    return result.robust.sum().item(), result.forward_passes + result.backward_passes, time.process_time() - started
 
 
 def report(title, results):
@@ -72,16 +64,6 @@ def report(title, results):
             f"  {attack:13} robust {robust:6.1f}  passes {passes:9,}  {seconds:6.1f} s  ratio {baseline / seconds:6.1f}"
         )
     sys.stdout.flush()
-
-
-def deterministic(subject):
-    name, norm, eps, n, with_autoattack = SUBJECTS[subject]
-    if name.startswith(("cifar", "mnist")) and not SHARED.is_dir():
-        return
-    problem = *load(name, n), norm, eps
-    results = {"pyautoattack": library(*problem)}
-    results |= {attack: ours(*problem, attack) for attack in ["cascade", *["autoattack"] * with_autoattack]}
-    report(f"{name}, {norm} {format_eps(eps)}, n = {n}", results)
 
 
 def randomized():
@@ -108,19 +90,66 @@ def masked():
         print(f"  {mask:18} pyautoattack {theirs:>7}  cascade {ours(*problem, 'cascade')[0]:4}", flush=True)
 
 
+def shipped(arguments):
+    """Each defense at the larger of the leaderboard's two radii that leaves it some images."""
+    images, rivals = open_dataset("fashion-mini").test[: arguments.n], arguments.rivals.split(",")
+    print(f"images left of {arguments.n}; the last column counts those that only the other attacks break")
+    for name in defenses.names():
+        model, eps = rvbench.load_defense(name), 8 / 255 if name in FRAGILE else 0.1
+        left = {
+            attack: rvbench.evaluate(model, images, attack, eps, profile="quick", results=arguments.results).robust
+            for attack in ("cascade", *rivals)
+            if attack != "mora" or isinstance(model, rvbench.Ensemble)
+        }
+        counts = "  ".join(f"{attack} {robust.sum():4.1f}" for attack, robust in left.items())
+        missed = (left.pop("cascade").float() - torch.stack(list(left.values())).float().amin(0)).clamp_min(0).sum()
+        print(f"  {name:13} {format_eps(eps):6} {counts}  missed {missed:.1f}", flush=True)
+
+
+def calls():
+    """What a GPU would be asked to do. A wait is any read of a value that the device computes."""
+    for name, eps in (("pgd_at", 0.1), ("standard", 8 / 255), ("cifar10/standard", 1 / 255)):
+        if "/" in name and not SHARED.is_dir():
+            continue
+        (model, x, y), sizes = load(name, 1024), []
+        model.register_forward_pre_hook(lambda module, inputs, sizes=sizes: sizes.append(len(inputs[0])))
+        with Waits() as waits:
+            left = rvbench.evaluate(model, (x, y), eps=eps, batch_size=1024).robust.sum()
+        print(f"{name}, linf {format_eps(eps)}, n = 1024: {left} left, {len(sizes)} calls, ", end="")
+        print(f"a median of {statistics.median(sizes)} images in a call, {waits.count} waits", flush=True)
+
+
+class Waits(TorchFunctionMode):
+    """Counts reads, and makes the attack take the path that it takes on a device."""
+
+    READS = frozenset(["item", "tolist", "__bool__", "__int__", "__float__", "nonzero", "unique", "bincount", "numpy"])
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name = getattr(func, "__name__", "")
+        if name == "__get__" and func.__self__ is torch.Tensor.is_cpu:
+            return False
+        indices = tree_leaves(args[1]) if name in ("__getitem__", "__setitem__") else []
+        self.count += name in self.READS or any(getattr(index, "dtype", None) == torch.bool for index in indices)
+        return func(*args, **(kwargs or {}))
+
+
 def main():
-    groups = {"randomized": randomized, "masked": masked}
+    groups = {"randomized": randomized, "masked": masked, "calls": calls, "shipped": lambda: shipped(arguments)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("subjects", nargs="*", help=", ".join([*SUBJECTS, *groups]))
+    parser.add_argument("groups", nargs="*", help=", ".join(groups))
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--n", type=int, default=64, help="images for `shipped`")
+    parser.add_argument("--rivals", default="pgd,apgd_ce,minimum_margin,mora", help="attacks for `shipped`")
+    parser.add_argument("--results", help="a store, so that `shipped` can be resumed")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     keep_freed_memory()  # both sides gain from it
     logging.disable(logging.WARNING)
     model, x, y = linear_problem()
     rvbench.evaluate(model, (x, y))  # imports are not timed
-    for subject in arguments.subjects or [*SUBJECTS, *groups]:
-        groups[subject]() if subject in groups else deterministic(subject)
+    for group in arguments.groups or groups:
+        groups[group]()
 
 
 if __name__ == "__main__":
