@@ -8,6 +8,8 @@ from rvbench.attacks.best_points import BestPoints
 from rvbench.attacks.cascade.candidates import candidate_views
 from rvbench.attacks.cascade.views import ANY_CLASS, Outputs, View, lead, plain_view, rank_views, success_margin
 from rvbench.attacks.losses import margin, rivals
+from rvbench.attacks.orthogonal_pgd import OrthogonalPGD
+from rvbench.core.model import Guarded
 from rvbench.core.norms import NORMS
 from rvbench.core.seeds import draw_seed, seeded
 from rvbench.core.target import Target
@@ -80,6 +82,11 @@ def attack_randomized(target: Target, x: Tensor, y: Tensor, threat: Threat, *, t
     for other in views[1:]:
         images = state.rated(-torch.inf, _SETTLED)
         improve(other, images, state.wanted[images], x[images], cosine_steps(20, 1.0, 0.05), 2, 16)
+    if isinstance(target.model, Guarded) and len(images := state.rated(-torch.inf, _SETTLED)):
+        # One loss for both goals can stall where fooling the model raises a noisy alarm.
+        orthogonal, parts = OrthogonalPGD(steps=50, draws=1), [images[part] for part in target.batches(len(images))]
+        points = torch.cat([orthogonal(target, x[rows], y[rows], threat) for rows in parts])
+        state.offer_on_same_draws(images, torch.full_like(images, ANY_CLASS), points, 8)
     for _ in range(2 if thorough else 0):
         images = state.rated(_OUT_OF_REACH, _SETTLED)
         for wanted in _promising_targets(state, view, images).T:
