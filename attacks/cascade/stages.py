@@ -11,6 +11,7 @@ from rvbench.attacks.ascent import cosine_steps
 from rvbench.attacks.cascade.pairs import Pairs, Runs
 from rvbench.attacks.cascade.softening import softening
 from rvbench.attacks.fast_copy import attempt
+from rvbench.core.norms import NORMS
 
 
 class Stage(NamedTuple):
@@ -30,6 +31,7 @@ class Finding(NamedTuple):
 
 
 _FIRST_REACH = 2.0
+_LONGER_STEPS = [2.0, 1.0, 0.6, 0.3, 0.15]
 _STAGES = (
     Stage(2.5, 64, 24, [1.0, 0.6, 0.4, 0.2], (0.5, 0.15)),
     Stage(0.8, 48, 12, cosine_steps(10, 1.0, 0.03), (0.5, 0.03)),
@@ -50,11 +52,44 @@ def run_stages(pairs: Pairs, images: Tensor) -> float:
                 [Runs(pairs.columns(images[part], 1), pairs.from_clean)], [1.0], view=pairs.quick, softness=(0.5, 0.5)
             )
     survivors, finding = int(pairs.state.is_active[images].sum()), Finding(_FIRST_REACH, 0.0)
+    if not NORMS[pairs.state.threat.norm].is_box and _first_steps_understate(pairs):
+        _run_every_pair(pairs, images)
+        finding = Finding(math.inf, 0.0)
     for stage in _STAGES:
         active = len(pairs.state.active())
         finding = _run_stage(pairs, stage, max(stage.most, math.ceil(stage.share * survivors)), finding.reach)
     pairs.broken_late += active - len(pairs.state.active())
     return finding.disagreement
+
+
+def _first_steps_understate(pairs: Pairs) -> bool:
+    """Whether a few more steps double the gain of any pair in a sample from the whole ranking.
+
+    In L2 they can put the whole radius into one patch, which can sway a transformer that one step hardly moves.
+    """
+    ranked = pairs.nearest(pairs.wanted.numel())
+    sample = ranked[:: max(1, len(ranked) // 48)]
+    before, progress = pairs.best.flatten()[sample], pairs.progress().flatten()[sample]
+    leads = pairs.run([Runs(sample, pairs.from_random)], _LONGER_STEPS, view=pairs.quick, softness=(0.5, 0.15)).lead
+    return bool((leads - before > progress).any())
+
+
+def _run_every_pair(pairs: Pairs, images: Tensor) -> None:
+    """A short run on all pairs. If that breaks images, each image's three nearest pairs get a long run too."""
+    state, active = pairs.state, len(pairs.state.active())
+    every = Runs(pairs.columns(images, 0), pairs.from_random)
+    pairs.run([every], _LONGER_STEPS, view=pairs.quick, softness=(0.5, 0.15))
+    if len(state.active()) >= 0.98 * active:
+        return
+    nearest = pairs.best[images].topk(min(3, pairs.best.shape[1])).indices + images[:, None] * pairs.best.shape[1]
+    active = len(state.active())
+    pairs.run([Runs(nearest.T.flatten(), pairs.from_corner)], cosine_steps(20, 2.0, 0.1), view=pairs.quick)
+    if len(state.active()) < 0.99 * active:
+        state.target.warn(
+            "weak_search",
+            "Images that seemed safe were broken by longer runs from other starts, so this figure may be a few points "
+            "too high. Report the worst case of apgd_t and of cascade with effort=thorough.",
+        )
 
 
 def _step_from_one_pass(pairs: Pairs, images: Tensor) -> bool:

@@ -101,3 +101,9 @@ def test_a_transformer_is_searched_in_bfloat16_and_loses_no_image(monkeypatch):
     model.register_forward_hook(lambda module, inputs, output: types.append(inputs[0].dtype))
     assert torch.equal(rvbench.evaluate(model, images, eps=0.1).robust, exact)
     assert types.count(torch.bfloat16) > 30
+
+
+def test_finds_the_examples_that_one_l2_step_does_not_foretell_on_a_transformer():
+    model, images = rvbench.load_defense("pgd_at"), open_dataset("fashion-mini").test[:64]
+    ours, theirs = (rvbench.evaluate(model, images, name, 0.5, norm="l2") for name in ("cascade", "minimum_margin"))
+    assert 0 < ours.robust.sum() <= theirs.robust.sum()
