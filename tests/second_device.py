@@ -58,6 +58,8 @@ def run(operation, arguments, keywords):
     inner, named = unwrap(arguments), {name: unwrap(value) for name, value in keywords.items()}
     if operation in INDEXING and isinstance(arguments[0], Placed):
         plain = [tensor for tensor in plain if not any(tensor is index for index in arguments[1])]
+    if operation is aten.scatter.src and torch._C._current_graph_task_id() >= 0:
+        plain = []  # the backward of sort makes its zeros in C++ in older releases of torch, out of this file's sight
     if placed and plain and operation is not aten.copy_.default:
         raise RuntimeError(f"Expected all tensors to be on the same device in {operation}.")
     stays = keywords["device"] == DEVICE if keywords.get("device") else bool(placed)

@@ -54,9 +54,11 @@ def test_the_records_are_of_the_shipped_weights():
     assert recorded == {(name, tensor_digest(tensors_of(load_defense(name)))) for name in defenses.names()}
 
 
-def test_the_committed_records_still_answer_their_command(tmp_path):
+def test_the_committed_records_still_answer_their_command(tmp_path, monkeypatch):
     """A new setting must not change a key, or users' stores would be run again and list each model twice."""
     shutil.copytree(BOARD, tmp_path / "store")
+    (release,) = {run["provenance"].get("torch") for run in Store(BOARD).all("runs")} - {None}
+    monkeypatch.setattr(torch, "__version__", release)  # under another one, they are meant to be run again
     names = ",".join(defenses.names())
     flags = "--attack", "fgsm,pgd,cascade", "--eps", "8/255,0.1", "--n", 500, "--results", tmp_path / "store"
     assert " 0 job(s) left" in cli("run", "--defense", names, *flags, "--dry-run").stdout

@@ -39,7 +39,9 @@ def test_exact_where_the_gradient_dies_on_black_and_white_pixels(clamp):
     y = model(x).argmax(1)
     result = rvbench.evaluate(Wrapped(model, CLAMPS[clamp]), (x, y), eps=12 / 255)
     assert torch.equal(result.robust, model.exactly_robust(x, y, 12 / 255))
-    assert said(result, "black or white") or said(result, "a clamp")
+    (gradient,) = torch.autograd.grad(CLAMPS[clamp](model, 1 * x.requires_grad_())[:, 0].sum(), x)
+    # Older releases of torch let the gradient through a clamp's own bounds.
+    assert (said(result, "black or white") or said(result, "a clamp")) == (not gradient.all())
     assert not said(result, "estimated")
 
 

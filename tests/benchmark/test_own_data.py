@@ -319,7 +319,9 @@ def test_kinds_of_image_file():
         save(f"colour/0/{name}", lying, exif=orientation, lossless=True)
     deep = Image.fromarray(PIXELS[0, ..., 0].astype(np.uint16) * 257)
     greys = {"a.png": grey, "a.gif": grey, "alpha.png": grey.convert("LA"), "deep.png": deep, "deep.tif": deep}
-    for name, picture in (greys | {"deep.pgm": deep, "float.tif": Image.fromarray(X[0, 0].numpy())}).items():
+    for name, picture in (
+        greys | {"deep.pgm": deep.convert("I"), "float.tif": Image.fromarray(X[0, 0].numpy())}
+    ).items():
         save(f"grey/0/{name}", picture)
         save(f"mixed/0/{name}", picture)
     save("mixed/0/z.png", colour)

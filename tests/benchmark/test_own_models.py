@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import save_file, save_model
+from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 
 import rvbench
@@ -278,7 +278,7 @@ def test_tied_tensors_and_wrapped_models_load():
 
     trained, model = tied(), nn.DataParallel(tied())
     save_model(trained, "tied.safetensors")
-    load_strictly(model, torch.load("tied.safetensors"), Path("tied.safetensors"))
+    load_strictly(model, load_file("tied.safetensors"), Path("tied.safetensors"))
     assert all(map(torch.equal, model.state_dict().values(), trained.state_dict().values()))
 
 

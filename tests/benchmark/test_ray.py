@@ -72,6 +72,10 @@ def test_two_nodes_that_cannot_see_the_drivers_files(ray_folder, namespaces, tmp
     head = ["--head", "--include-dashboard=false", "--disable-usage-stats", f"--temp-dir={ray_folder}", "--port=6379"]
     for node, (address, role) in enumerate([(HEAD, head), (OTHER, [f"--address={HEAD}:6379"])]):
         hiding = ["sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', driver_only]  # `netns exec` has its own mounts
+        hiding += [
+            *hiding[:3],
+            ray_folder,
+        ] * node  # as on another machine; older Ray would read the head's address there
         start = [sys.executable, "-m", "ray.scripts.scripts", "start", *role, f"--node-ip-address={address}"]
         start += ["--num-cpus=1", "--num-gpus=0", "--object-store-memory=100000000"]
         with (tmp_path / "ray.log").open("a") as log:

@@ -71,8 +71,10 @@ def test_the_network_starts_as_timms_on_enlarged_patches(channels, tmp_path):
     enlarge = partial(functional.interpolate, size=16, mode="bilinear")
     enlarged = torch.cat([torch.cat([enlarge(part) for part in row.chunk(2, 3)], 3) for row in x.chunk(2, 2)], 2)
     normalised = (enlarged - torch.tensor(MEAN).view(3, 1, 1)) / torch.tensor(STD).view(3, 1, 1)
+    for norm in (module for module in theirs.modules() if isinstance(module, torch.nn.LayerNorm)):
+        norm.eps = 1e-5  # torch's default, which our layers keep; timm's is 1e-6
     expected = theirs.forward_features(normalised)[:, 0]
-    torch.testing.assert_close(trainer.model.features(x), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(trainer.model.features(x), expected, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("name", BASELINES)
