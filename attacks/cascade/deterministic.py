@@ -4,10 +4,12 @@ It gives ever longer gradient runs to ever fewer images, and adds other searches
 """
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from rvbench.attacks.adaptive.mora import MORA
 from rvbench.attacks.cascade.candidates import candidate_views
 from rvbench.attacks.cascade.estimation import estimated_step
 from rvbench.attacks.cascade.pairs import Pairs, Runs
@@ -15,12 +17,15 @@ from rvbench.attacks.cascade.restarts import MISLEADING, restart_nearest, restar
 from rvbench.attacks.cascade.softening import activation_widths
 from rvbench.attacks.cascade.stages import run_stages
 from rvbench.attacks.cascade.state import SearchState
-from rvbench.attacks.cascade.views import ANY_CLASS, INNER_LOGITS, View, bfloat16_view, rank_views
+from rvbench.attacks.cascade.views import ANY_CLASS, INNER_LOGITS, MEMBERS, View, bfloat16_view, rank_views
 from rvbench.attacks.cascade.windows import fine_areas, parallel_window_search, shrinking_areas, stripes, window_search
+from rvbench.attacks.fast_copy import attempt, fast_copy
+from rvbench.core.model import Ensemble
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
 _UNRANKABLE = 0.4  # the disagreement assumed where images that seemed far from being broken were broken all the same
+_SHALLOW = 10  # activations in a member
 TRIAL_IMAGES = 24
 
 
@@ -47,6 +52,8 @@ def attack_deterministic(target: Target, x: Tensor, y: Tensor, threat: Threat, *
             run_stages(searches[-1], state.active())
         else:
             _try_other_view(searches[-1])
+    if any(_has_deep_members(pairs) for pairs in searches):
+        _run_mora(state)
     if len(state.active()):
         _escalate(state, searches, disagreement, thorough=thorough)
     if thorough:
@@ -60,6 +67,23 @@ def _search_through(view: View, state: SearchState, trial: Tensor) -> Pairs:
     quick = bfloat16_view(view, state.target, x, y, state.threat, state.unit)
     objective = view.objective(y, torch.full_like(y, ANY_CLASS), state.unit)
     return Pairs(state, view, quick, activation_widths(objective, x[:8], state.threat))
+
+
+def _has_deep_members(pairs: Pairs) -> bool:
+    """With many activations in each member, short runs hardly tell which members can be fooled together."""
+    model = pairs.state.target.model
+    if not isinstance(model, Ensemble) or pairs.view.description != MEMBERS:
+        return False
+    return len(pairs.widths) > _SHALLOW * len(model.members)
+
+
+def _run_mora(state: SearchState) -> None:
+    fast, active = fast_copy(state.target, state.x, safe_backward=False), state.active()
+    for part in fast.batches(len(active)):
+        images = active[part]
+        points = attempt(partial(MORA(steps=20, targets=2), fast, state.x[images], state.y[images], state.threat))
+        if points is not None:  # mora refuses an ensemble whose answer is not that of its members
+            state.offer(images, points, state.measure(images, points))
 
 
 def _escalate(state: SearchState, searches: list[Pairs], disagreement: float, *, thorough: bool) -> None:

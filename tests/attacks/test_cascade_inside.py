@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import rvbench
 from helpers import Linear, linear_problem
+from rvbench.attacks.adaptive.mora import MORA
 from rvbench.attacks.cascade.candidates import candidate_views
 from rvbench.attacks.cascade.pairs import Pairs, Runs
 from rvbench.attacks.cascade.repair import Repair
@@ -300,3 +301,13 @@ def test_searches_on_the_network_behind_a_purifier_with_a_misleading_gradient():
     result = rvbench.evaluate(Noisy(Wrapped(linear, purified), 0.03), (x, y), eps=0.02)
     assert said(result, "network inside")
     assert result.robust_accuracy == pytest.approx(Noisy(linear, 0.03).exact_accuracy(x, y, 0.02), abs=0.02)
+
+
+@pytest.mark.parametrize("depth", [2, 12])
+def test_only_an_ensemble_of_deep_members_also_faces_mora(depth, monkeypatch):
+    attacked = []
+    monkeypatch.setattr(MORA, "__call__", lambda self, target, x, y, threat: attacked.append(len(x)) or x)
+    members = [nn.Sequential(*(nn.ReLU() for _ in range(depth)), Linear(3, seed=seed)) for seed in range(2)]
+    model, (_, x, _) = rvbench.Ensemble(members), linear_problem(n=8)
+    result = rvbench.evaluate(model, (x, model(x).argmax(1)), eps=1e-4)
+    assert result.robust.all() and attacked == [8] * (depth == 12)
