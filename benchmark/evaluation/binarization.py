@@ -25,6 +25,8 @@ INNER_POINTS, INNER_RADIUS = 1000, 0.95
 HARDNESS = 0.999  # the boundary lies at this share of the planted point's score
 RANDOM_TRIES = 200
 
+_SCALE = 10  # of the standardised features, which leaves the regression's penalty almost no effect
+
 
 class Binarized(nn.Module):
     """Two logits from a linear score of the features that the model's last linear layers read."""
@@ -83,10 +85,10 @@ def planted(target: Target, image: Tensor, threat: Threat) -> Target | None:
     )
     features = torch.cat([model.features(target, points[rows]) for rows in target.batches(len(points))])
     centre, spread = features.mean(0), features.std(0)
-    scale = torch.where(spread > 1e-4 * spread.max(), 1 / spread, 0)  # what hardly varies is rounding
+    scale = torch.where(spread > 1e-4 * spread.max(), _SCALE / spread, 0)  # what hardly varies is rounding
     if not scale.any() or not features.isfinite().all():
         return None
-    fit = LogisticRegression(C=100, class_weight="balanced", solver="newton-cg")
+    fit = LogisticRegression(class_weight="balanced", solver="newton-cg")
     fit.fit(((features - centre) * scale).double().cpu().numpy(), [0] * INNER_POINTS + [1])
     weight = torch.from_numpy(fit.coef_[0]).to(features) * scale
     scores = (features - centre) @ weight
