@@ -73,8 +73,8 @@ def strength_row(record):
     theirs, ours, thorough = (run_of(record, name) for name in ("autoattack", "cascade", "thorough"))
     seeds = ", ".join(str(left(run)) for seed in SEEDS if (run := run_of(record, "cascade", seed)))
     alone = (only_broken_by(theirs, ours), only_broken_by(ours, theirs)) if theirs else ("", "")
-    counts = record["n"], record["clean"].count("1"), shown(theirs and left(theirs))
-    return *subject(record), *counts, seeds, *alone, shown(thorough and left(thorough))
+    counts = record["n"], record["clean"].count("1"), left(theirs) if theirs else ""
+    return *subject(record), *counts, seeds, *alone, left(thorough) if thorough else ""
 
 
 def cost_row(record):
