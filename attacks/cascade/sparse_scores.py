@@ -24,7 +24,7 @@ def search_from_scores(state: SearchState, *, had_gradients: bool) -> None:
     state.target.note("escalated", "Gradients are not enough here, so score-based search was added.")
     if gain > _MISLEADING:
         state.target.warn(
-            "no_gradients",
+            "weak_search" if had_gradients else "no_gradients",
             f"Gradients are missing or misleading, and a search from scores is weak in {state.threat.norm}, so this "
             "figure may be too high. Return real logits, or give the model a differentiable `surrogate(x)` method.",
         )

@@ -45,11 +45,10 @@ def _architecture(settings: Json) -> str:
 
 
 def _schedule(settings: Json) -> str:
-    parts = [
-        f"{count} {name.replace('_', ' ')[: -1 if count == 1 else None]}"
-        for name, count in settings.items()
-        if name.endswith("epochs") and count
-    ]
+    stages = {name: count for name, count in settings.items() if name.endswith("epochs") and count}
+    if not settings.get("pretrained"):
+        stages.pop("adapt_epochs", None)  # that stage follows a warm start only
+    parts = [f"{count} {name.replace('_', ' ')[: -1 if count == 1 else None]}" for name, count in stages.items()]
     if settings.get("train_size"):
         parts.append(f"{settings['train_size']:,} images")
     if settings.keys() >= {"optimizer", "lr", "schedule", "batch_size"}:
