@@ -74,12 +74,9 @@ def test_adversarial_training_beats_standard_by_20_points():
 
 @pytest.mark.parametrize("paper", ["mae", "acn"])
 def test_every_cell_and_claim_is_measured(paper):
-    """All that the paper itself prints, that is. Some of our further detector rows are still to be run."""
     lines = list(csv.DictReader((RESULTS / "reports" / "small" / f"{paper}.csv").read_text().splitlines()))
-    printed = {(line["table"], line["row"]) for line in lines if line["source"] == "published"}
-    missing = {(line["table"], line["row"]) for line in lines if line["value"] == "not run"}
-    assert printed and not missing & printed
-    assert all(table.startswith(("Table 5", "Table 6-", "Claims")) and paper == "mae" for table, _ in missing)
+    assert any(line["source"] == "published" for line in lines)
+    assert [line for line in lines if line["value"] == "not run"] == []
 
 
 def test_dverge_and_trs_transfer_less_than_vanilla():
