@@ -27,7 +27,7 @@ from rvbench.models.named import NamedModel
 from rvbench.records.outcomes import Outcomes, concatenate
 from rvbench.records.schema import Json, StoredTransfer
 from rvbench.records.statistics import accuracy_interval
-from rvbench.records.transfers import success_fields
+from rvbench.records.transfers import between_members, success_fields
 
 
 def members_of(named: NamedModel) -> list[NamedModel]:
@@ -152,7 +152,7 @@ def _measure(work: _Matrix, on_pass: OnPass) -> Json:
         outcomes.append([concatenate(column) for column in zip(*parts, strict=True)])
 
     n, matrix = len(conditions.images), np.array([[cell.accuracy for cell in row] for row in outcomes])
-    average = float(matrix[~np.eye(len(matrix), dtype=bool)].mean())
+    average, encoded = float(between_members(matrix)), [[cell.to_json() for cell in row] for row in outcomes]
     warnings = [
         *(warning for prepared in prepared_models for warning in prepared.warnings()),
         *ledger.warnings.values(),
@@ -164,13 +164,13 @@ def _measure(work: _Matrix, on_pass: OnPass) -> Json:
         "ci95": list(accuracy_interval(average, n)),
         "member_clean_accuracy": [prepared.clean.accuracy for prepared in prepared_models],
         "member_clean_outcomes": [prepared.clean.to_json() for prepared in prepared_models],
-        **success_fields([[cell.to_json() for cell in row] for row in outcomes], [e.clean for e in prepared_models]),
+        **success_fields(encoded, [prepared.clean for prepared in prepared_models]),
         "forward_passes": ledger.forward,
         "backward_passes": ledger.backward,
         "seconds": time.perf_counter() - started,
         "warnings": list({warning.code: asdict(warning) for warning in warnings}.values()),
         "notes": [asdict(note) for note in ledger.notes],
-        "outcomes": [[cell.to_json() for cell in row] for row in outcomes],
+        "outcomes": encoded,
         "provenance": {
             **conditions.provenance(),
             "weights_sha256": [prepared.weights_digest for prepared in prepared_models],
