@@ -1,7 +1,7 @@
 """Verdicts on a paper's claims, from comparisons that are paired by image. Free of torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
@@ -29,7 +29,7 @@ class Verdict:
     where: str = ""  # the column of that comparison
     rival: str = ""
     measure: str = ""
-    reason: str = ""  # why it is not tested, or undecided although its interval is clear
+    reason: str = ""  # why it is not tested or undecided, or how much of it has been run
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,9 @@ class Comparison:
     @property
     def rival(self) -> str:
         return self.second[0][0].row.removesuffix(", seed 0")
+
+
+Compared = tuple[Comparison, list[tuple[Value, Value]]]  # with both sides' figures for each training seed
 
 
 def difference(pairs: Sequence[tuple[Value, Value]], comparisons: int = 1) -> tuple[float, tuple[float, float]]:
@@ -63,17 +66,27 @@ def difference(pairs: Sequence[tuple[Value, Value]], comparisons: int = 1) -> tu
 def verdict(results: Results, claim: Claim, *, worst: bool) -> Verdict:
     """It holds if every comparison does. It fails if one goes the other way, allowing for how many there are.
 
-    A rival that is near chance can only keep the claim from being tested: beating it shows nothing.
+    A rival that is near chance can only keep the claim from being tested: beating it shows nothing. Likewise, a claim
+    can fail before all its comparisons have been run, but cannot get any other verdict.
     """
-    compared = []
-    for each in _comparisons(results, claim, worst):
+    planned, compared = _comparisons(results, claim, worst), []
+    for each in planned:
         values = [[_value(results, cells, worst) for cells in side] for side in (each.first, each.second)]
         pairs = [(first, second) for first, second in zip(*values, strict=True) if first and second]
-        if len(pairs) < len(each.first):
-            return Verdict(NOT_RUN)
-        compared.append((each, pairs))
+        if len(pairs) == len(each.first):
+            compared.append((each, pairs))
     if not compared:
         return Verdict(NOT_RUN)
+    missing = len(planned) - len(compared)
+    found = _judged(results, claim, compared, missing)
+    if not missing:
+        return found
+    if found.word != FAILS:
+        return Verdict(NOT_RUN)
+    return replace(found, reason=f"{len(compared)} of its {len(planned)} comparisons have been run")
+
+
+def _judged(results: Results, claim: Claim, compared: Sequence[Compared], missing: int) -> Verdict:
     rows = claimed_cells(results, claim)
     weak = {
         (cells[0].row, dataset): near_chance(results, [cell for cell in cells if cell.spec.dataset == dataset])
@@ -86,14 +99,15 @@ def verdict(results: Results, claim: Claim, *, worst: bool) -> Verdict:
 
     tested = [(each, pairs) for each, pairs in compared if not weakness(each)]
     too_weak = next(filter(None, (weakness(each) for each, _ in compared)), "")
-    inactive = inactivity(results, claim, [cell for label in claim.first for cell in rows[label] if cell.planned])
+    ours = [cell for each, _ in compared for cells in each.first for cell in cells if cell.planned]
+    inactive = inactivity(results, claim, ours)
     if inactive or not tested:
         return Verdict(NOT_TESTED, reason="; ".join(filter(None, [too_weak, inactive])))
-    found = _decided(results, claim, tested)
+    found = _decided(results, claim, tested, missing)
     return Verdict(NOT_TESTED, reason=too_weak) if too_weak and found.word != FAILS else found
 
 
-def _decided(results: Results, claim: Claim, tested: Sequence[tuple[Comparison, list[tuple[Value, Value]]]]) -> Verdict:
+def _decided(results: Results, claim: Claim, tested: Sequence[Compared], missing: int) -> Verdict:
     defined = [
         (each, pairs)
         for each, pairs in tested
@@ -106,7 +120,8 @@ def _decided(results: Results, claim: Claim, tested: Sequence[tuple[Comparison, 
     found = []
     for each, pairs in defined:
         spec, (mean, interval) = each.first[0][0].spec, difference(pairs)
-        against, in_favour = difference(pairs, len(defined))[1][1] < -claim.margin, interval[0] > -claim.margin
+        against = difference(pairs, len(defined) + missing)[1][1] < -claim.margin
+        in_favour = interval[0] > -claim.margin
         word, reason = FAILS if against else HOLDS if in_favour else UNDECIDED, ""
         if word != UNDECIDED and abs(mean + claim.margin) <= spreads[spec.kind]:
             word, reason = UNDECIDED, f"one seed cannot decide within a spread of {100 * spreads[spec.kind]:.1f} points"

@@ -180,6 +180,16 @@ def test_a_weak_rival_cannot_make_a_claim_hold_and_does_not_hide_a_failure(store
     assert verdicts("mae", "The masked ensemble beats every baseline on robust")[0] == [expected] * 2
 
 
+@pytest.mark.parametrize(("fat", "expected"), [(10, "not run"), (50, "not run"), (57, "not run"), (90, "fails")])
+def test_a_claim_can_fail_but_not_hold_before_all_its_rivals_have_been_run(store, fat, expected):
+    """Seven images would decide one comparison, but not one of the many that the claim has."""
+    right = {"mae_ens": first_right(50), "fat": first_right(fat)}
+    fill(store, "mae", "Table 2", lambda job: right.get(job.defense))
+    words, explained = verdicts("mae", "The masked ensemble beats every baseline on robust")
+    assert words == [expected] * 2
+    assert ("6 of its 30 comparisons have been run" in explained) == (expected == "fails")
+
+
 @pytest.mark.parametrize(
     ("acn", "spread", "expected"),
     [
