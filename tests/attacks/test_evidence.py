@@ -39,3 +39,11 @@ def test_one_command_adds_a_model_and_goes_on_where_it_stopped(script, tmp_path,
     assert "| 12 | 12 | 2 | 3, 0, 0 | 2 | 1 |" in script["render"](tmp_path)
     with pytest.raises(SystemExit, match="another n"):
         add("--n", "6")
+
+
+def test_a_defense_of_rvbench_is_not_counted_as_a_published_model(script, tmp_path):
+    flags = f"--defense standard --profile quick --dataset fashion-mini --records {tmp_path} --page {tmp_path}/page.md"
+    script["main"]([*flags.split(), "--device", "cpu", "--eps", "0.3", "--n", "4", "--runs", "cascade,autoattack"])
+    page = (tmp_path / "page.md").read_text()
+    assert "on 0 classifiers" in page and "| `standard, quick` | Linf 0.3 | 4 |" in page
+    assert "| Trained by rvbench | `cascade` | 1 | 0 | 0 |" in page and "All published" not in page

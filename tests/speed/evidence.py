@@ -2,7 +2,8 @@
 
 python tests/speed/evidence.py --model net.py:build --dataset cifar10 --eps 8/255 --name NAME --source URL
 
-Each run is stored as it ends, so the same command goes on where it stopped. Without --model, only the page is written.
+Each run is stored as it ends, so the same command goes on where it stopped. Without --model or --defense, only the page
+is written.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from rvbench.core.target import Target
 from rvbench.evaluation.judge import true_float32
 from rvbench.evaluation.shards import hardware
 from rvbench.models.loading import load_model
-from rvbench.models.named import tensors_of
+from rvbench.models.named import NamedModel, tensors_of
 from rvbench.models.robustbench_zoo import PREFIX, load_robustbench
 
 sys.path.insert(0, str(Path(__file__).parent))
@@ -88,7 +89,8 @@ def own_run(model, x, y, norm, eps, batch_size, attack, seed):
 
 
 def open_record(arguments, model, x, y, eps):
-    name = arguments.name or arguments.model.rpartition(":")[2]
+    own = arguments.defense and f"{arguments.defense}, {arguments.profile}"
+    name = arguments.name or own or arguments.model.rpartition(":")[2]
     file = arguments.records / (re.sub(r"[^\w.]+", "-", f"{name} {arguments.norm} {format_eps(eps)}") + ".json")
     subject = {"name": name, "norm": arguments.norm, "eps": format_eps(eps), "n": len(x)}
     subject |= {"weights_sha256": tensor_digest(tensors_of(model)), "images_sha256": tensor_digest([x, y])}
@@ -98,7 +100,7 @@ def open_record(arguments, model, x, y, eps):
     record["clean"] = bits(correct(model, x, y, arguments.batch_size or 250))
     for key in ("source", "developed_on", "proven"):
         record[key] = record.get(key) if getattr(arguments, key) is None else getattr(arguments, key)
-    return file, record | {"chosen_images": arguments.images}
+    return file, record | {"chosen_images": arguments.images} | ({"own": True} if own else {})
 
 
 def save(file, record):
@@ -109,7 +111,10 @@ def save(file, record):
 
 def measure(arguments):
     device, eps = pick_device(arguments.device), parse_eps(arguments.eps, arguments.norm)
-    if arguments.model.startswith(PREFIX):
+    if arguments.defense:
+        scale = {"dataset": arguments.dataset, "data_dir": arguments.data_dir, "profile": arguments.profile}
+        named = NamedModel(arguments.defense, rvbench.load_defense(arguments.defense, **scale))
+    elif arguments.model.startswith(PREFIX):
         named = load_robustbench(arguments.model.removeprefix(PREFIX), {}, arguments.dataset, arguments.norm)
     else:
         named = load_model(arguments.model, weights=arguments.weights, mean=arguments.mean, std=arguments.std)
@@ -140,7 +145,10 @@ def measure(arguments):
 
 def main(words=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", help="as for `rvbench run`, and so are the next nine flags")
+    subject = parser.add_mutually_exclusive_group()
+    subject.add_argument("--model", help="as for `rvbench run`, and so are the next eleven flags")
+    subject.add_argument("--defense")
+    parser.add_argument("--profile", default="medium")
     parser.add_argument("--weights", type=Path)
     parser.add_argument("--mean", type=float, nargs="+")
     parser.add_argument("--std", type=float, nargs="+")
@@ -163,7 +171,7 @@ def main(words=None):
     arguments = parser.parse_args(words)
     if unknown := set(arguments.runs.split(",")) - {"autoattack", *RUNS}:
         parser.error(f"unknown run {unknown.pop()!r}")
-    if arguments.model:
+    if arguments.model or arguments.defense:
         measure(arguments)
     arguments.page.write_text(render(arguments.records))
 

@@ -31,7 +31,8 @@ def read(folder):
             for key, run in record["runs"].items()
             if not key.startswith(("cascade", "thorough")) or run["version"] == attacks["cascade"].version
         }
-    return sorted((r for r in records if run_of(r, "cascade")), key=lambda r: (bool(r["developed_on"]), r["name"]))
+    measured = (record for record in records if run_of(record, "cascade"))
+    return sorted(measured, key=lambda r: (bool(r.get("own")), bool(r["developed_on"]), r["name"]))
 
 
 def run_of(record, name, seed=0):
@@ -108,10 +109,12 @@ def spread(values):
 def summary(records):
     """Over the first n test images alone, since a chosen set of images would skew it."""
     usual = [record for record in records if not record.get("chosen_images")]
+    published = [record for record in usual if not record.get("own")]
     groups = {
-        "Not developed on": [record for record in usual if not record["developed_on"]],
-        "Developed on": [record for record in usual if record["developed_on"]],
-        "All": usual,
+        "Not developed on": [record for record in published if not record["developed_on"]],
+        "Developed on": [record for record in published if record["developed_on"]],
+        "All published": published,
+        "Trained by rvbench": [record for record in usual if record.get("own")],
     }
     rows = [summary_row(title, group, name) for name in ("cascade", "thorough") for title, group in groups.items()]
     header = "Models", "Attack", "Cases", "AutoAttack leaves", "This attack leaves", "Only AutoAttack breaks"
@@ -155,7 +158,7 @@ def render(folder):
     machines = sorted({run["machine"] for record in records for run in record["runs"].values() if run["seconds"]})
     return TEMPLATE.read_text().format(
         version=attacks["cascade"].version,
-        models=len({record["weights_sha256"] for record in records}),
+        models=len({record["weights_sha256"] for record in records if not record.get("own")}),
         machines="; ".join(machines),
         summary=summary(records),
         strength=table([*strength, "Only `cascade` breaks", "Thorough"], map(strength_row, records), 2),
