@@ -117,6 +117,11 @@ class PreparedModel:
     def clean(self) -> Outcomes:
         return clean_outcomes(self.target, self.conditions.images, self.conditions.device, self.conditions.seed)
 
+    def clean_in_one_draw(self) -> Outcomes:
+        """For thousands of images, on which the judge's 64 draws would take hours and give the same mean."""
+        under = self.conditions
+        return clean_outcomes(replace(self.target, randomized=False), under.images, under.device, under.seed)
+
     @cached_property
     def wanted(self) -> torch.Tensor | None:
         """Under a targeted goal, the class that each image is to be driven to."""

@@ -18,12 +18,10 @@ from rvbench.defenses.mae.model import indicator, visible_patches
 from rvbench.defenses.networks.vit import Attention, Patches
 from rvbench.defenses.training.data import hold_out
 from rvbench.evaluation.failures import PartlyFailed
-from rvbench.evaluation.judge import true_float32
 from rvbench.evaluation.kept_points import Keep
 from rvbench.evaluation.prepared import prepare
 from rvbench.evaluation.runner import run_grid
 from rvbench.papers.cells import CellSpec
-from rvbench.records.outcomes import Outcomes
 from rvbench.records.schema import Json
 from rvbench.reproduction.activity import activity
 from rvbench.reproduction.paper_run import PaperRun
@@ -53,14 +51,11 @@ def history(paper_run: PaperRun, job: CellSpec) -> Json:
 
 
 def all_clean(paper_run: PaperRun, job: CellSpec) -> Json:
-    """One draw for each image. The judge's 64 would take hours on a whole test set, and the mean is the same."""
     conditions = paper_run.conditions(job)
     named = named_defense(paper_run.trained(job), paper_run.setup(job).data, paper_run.scale.profile)
-    with prepare(named, conditions) as prepared, seeded("all_clean"), true_float32(conditions.device), torch.no_grad():
-        batches = (conditions.images[rows] for rows in conditions.images.slices(prepared.target.batch_size))
-        right = torch.cat([prepared.target(x.to(conditions.device)).argmax(1).cpu() == y for x, y in batches])
-        outcomes = Outcomes(right.byte().numpy(), right.byte().numpy())
-        measured = {"n": len(right), "clean_accuracy": outcomes.accuracy, "outcomes": {"clean": outcomes.to_json()}}
+    with prepare(named, conditions) as prepared:
+        outcomes = prepared.clean_in_one_draw()
+        measured = {"n": len(outcomes), "clean_accuracy": outcomes.accuracy, "outcomes": {"clean": outcomes.to_json()}}
         return measured | {"warnings": [], "provenance": prepared.provenance(paper_run.setup(job).store)}
 
 

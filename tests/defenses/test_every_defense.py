@@ -5,6 +5,7 @@ import torch
 
 import rvbench
 from helpers import cli_json
+from rvbench.catalogue.methods import recipe_for
 from rvbench.core.method import PROFILES
 from rvbench.data import open_dataset
 from rvbench.defenses import defenses
@@ -95,3 +96,12 @@ def test_every_method_is_listed_with_its_source():
     for kind in ("defenses", "detectors", "attacks"):
         assert all(record["citation"] and record["summary"] for record in cli_json("list", kind))
     assert [record["name"] for record in cli_json("list", "defenses")] == NAMES
+
+
+def test_the_recorded_accuracy_of_a_randomised_defense_takes_one_draw_for_each_image():
+    """The judge's 64 would cost half as much as the training of `medium`, before the weights are saved."""
+    data, model, seen = open_dataset("fashion-mini"), rvbench.load_defense("mae_ens", no_train=True), []
+    model.head.register_forward_hook(lambda module, inputs, logits: seen.append(len(logits)))
+    measured = recipe_for("mae_ens", data, "quick", {}).test_accuracy(model)
+    assert measured["n"] <= sum(seen) < 2 * measured["n"]
+    assert measured["clean_accuracy"] == pytest.approx(rvbench.train("mae_ens")[0]["clean_accuracy"], abs=0.02)
