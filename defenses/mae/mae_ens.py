@@ -68,7 +68,7 @@ class MaskedEnsembleDefense(WarmStart, GuidedDetection):
         | {"guide_epochs": 20, "detector_width": 48, "detector_epochs": 10, "detector_lr": 2e-3}
         | {"detector_eps_range": True}
         | {"encoder_width": 192, "encoder_depth": 12, "decoder_width": 96, "decoder_depth": 2}
-        | {"pretrain_target": "classifier", "pretrain_epochs": 4, "pretrain_lr": 1e-4, "finetune_epochs": 2},
+        | {"pretrain_target": "classifier", "pretrain_epochs": 4, "pretrain_lr": 1e-4, "finetune_epochs": 4},
         "paper": {"pretrain_target": "classifier"},
     }
 
