@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -14,6 +15,8 @@ from rvbench.data import open_dataset
 from rvbench.defenses import defenses
 from rvbench.defenses.detectors import detectors
 from rvbench.models.named import tensors_of
+from rvbench.papers.experiment import load_papers
+from rvbench.papers.results import Archive, Results
 from rvbench.records.store import Store
 from rvbench.reports.papers import FORMATS
 from rvbench.reports.tables import percent
@@ -126,28 +129,41 @@ def test_the_reports_fine_tuning_variants_are_their_records():
         assert row(changes or "None", *figures) in REPORT
 
 
-def test_the_headline_table_is_part_of_the_leaderboard():
-    shown = [line for line in (ROOT / "README.md").read_text().splitlines() if line.startswith("| `")]
-    attack = "autoattack (averaged=False)"
-    measured = {
-        row(
-            f"`{r['defense']}`",
-            percent(r["clean_accuracy"], r["clean_ci95"]),
-            f"{100 * r['attacks'][attack]:.1f}",
-            percent(r["robust_accuracy"], r["ci95"]),
-        )
-        for r in cli_json("leaderboard", "--results", RESULTS, "--eps", "8/255")
-        if r["dataset"] == "cifar10" and attack in r["attacks"]
-    }
-    assert shown and set(shown) <= measured
+@pytest.mark.parametrize("name", ["fat", "mae_ens"])
+def test_the_headline_table_is_its_records(name):
+    (paper,) = load_papers("mae")
+    results = Results(Archive(Store(RESULTS)), paper, paper.scale("medium"))
+    cells = paper.exhibits["Table 2"].cells(results.scale)
+    specs = {cell.column: cell.spec for cell in cells if cell.spec.defense == name}
+    clean, attacked = specs["Standard"], specs["PF-A3 8/255"]
+    measured = [results.under_protocol(spec) for spec in (clean, attacked, attacked.strongest)]
+    printed = [paper.published_by_spec[spec] for spec in (replace(clean, kind="clean"), attacked)]
+    shown = row(
+        f"`{name}`",
+        *(percent(value.share, value.interval) if value else "not run" for value in measured),
+        *map(str, printed),
+    )
+    assert shown in (ROOT / "README.md").read_text()
+
+
+def test_the_records_of_medium_are_of_todays_recipes():
+    runs = [
+        run for run in Store(RESULTS).all("runs") if run["profile"] == "medium" and run["defense"] in defenses.names()
+    ]
+    assert {run["defense"] for run in runs} >= {"fat", "mae_ens"}
+    for run in runs:
+        settings = defenses[run["defense"]].create("medium", **run["defense_changes"]).keyed_settings()
+        assert settings.items() <= run["provenance"]["defense_settings"].items()
 
 
 @pytest.mark.parametrize("table_format", FORMATS)
-@pytest.mark.parametrize("paper", ["acn", "mae"])
-def test_the_papers_tables_are_rendered_from_the_packaged_records(paper, table_format, monkeypatch):
+@pytest.mark.parametrize(("paper", "profile"), [("acn", None), ("mae", None), ("mae", "medium")])
+def test_the_papers_tables_are_rendered_from_the_packaged_records(paper, profile, table_format, monkeypatch):
+    """Without a profile they are those of `small`, which has every cell."""
     monkeypatch.delenv("RVBENCH_RESULTS")
-    committed = RESULTS / "reports/small" / f"{paper}.{FORMATS[table_format]}"
-    assert cli("tables", paper, "--format", table_format).stdout.splitlines() == committed.read_text().splitlines()
+    committed = RESULTS / "reports" / (profile or "small") / f"{paper}.{FORMATS[table_format]}"
+    printed = cli("tables", paper, "--format", table_format, *(["--profile", profile] if profile else [])).stdout
+    assert printed.splitlines() == committed.read_text().splitlines()
 
 
 @pytest.mark.parametrize(

@@ -30,11 +30,15 @@ def tables(
 ) -> str:
     """A paper's tables and claims, from stored results alone. `output` is a folder for all formats and the figures.
 
-    Without `profile` or `n`, the largest profile that has results is shown.
+    Without `profile` or `n`, the largest profile that has results is shown. Of the results that come with rvbench,
+    it is `small`, where every cell is filled.
     """
     if table_format not in FORMATS:
         raise unknown_name("format", table_format, FORMATS)
-    papers, archive, sections = load_papers(paper), Archive(Store(_folder(results))), []
+    papers, folder, sections = load_papers(paper), _folder(results), []
+    if not results and folder != Path(DEFAULT_RESULTS) and n is None:
+        profile = profile or DEFAULT_PROFILE
+    archive = Archive(Store(folder))
     chosen = chosen_exhibits(papers, table, ())
     for each in papers:
         if exhibits := [exhibit for owner, exhibit in chosen if owner is each]:

@@ -114,6 +114,25 @@ def by_row(figure: Figure, results: Results, exhibit: Exhibit, observed: Observe
     return _accuracy_remark(observed)
 
 
+def bars(figure: Figure, results: Results, exhibit: Exhibit, observed: Observed) -> str:
+    """Each row beside the one published figure that it might explain."""
+    axes, names = panels(figure, 1, 1, 8, 2.8)[0, 0], []
+    for place, (cell, _) in enumerate(observed):
+        value = results.under_protocol(cell.spec)
+        assert value and value.share is not None and value.interval
+        share, (low, high) = 100 * value.share, 100 * np.array(value.interval)
+        axes.barh(place, share, 0.6, xerr=[[share - low], [high - share]], capsize=2, color="C0")
+        axes.annotate(f"{share:.1f}", (high, place), (4, 0), textcoords="offset points", va="center", fontsize=8)
+        names.append(f"{cell.row} (n = {value.n})")
+    specs = [cell.spec for cell in exhibit.cells(results.scale)]
+    for printed in filter(None, map(results.paper.published_by_spec.get, specs)):
+        axes.axvline(printed, color="black", ls="--", lw=1)
+        axes.annotate(f"published: {printed} ", (printed, -0.3), ha="right", va="center", fontsize=8)
+    axes.set_yticks(range(len(names)), names, fontsize=8)
+    axes.set(xlabel="robust accuracy (%)", xlim=(0, 1.08 * axes.get_xlim()[1]), ylim=(len(names) - 0.5, -0.5))
+    return f"Linf {format_eps(specs[0].eps)}, with 95% intervals."
+
+
 def history(figure: Figure, results: Results, exhibit: Exhibit, observed: Observed) -> str:
     axes = panels(figure, 1, 1, 8, 3.6)[0, 0]
     for cell, record in observed:
@@ -176,5 +195,8 @@ def transfer(figure: Figure, results: Results, exhibit: Exhibit, observed: Obser
 
 _DRAWINGS: dict[str, Callable[[Figure, Results, Exhibit, Observed], str]] = {
     each.__name__: each
-    for each in (by_dataset, by_row, history, losses, transfer, saliency, reconstruction, detector_space, member_space)
+    for each in (
+        *(bars, by_dataset, by_row, history, losses, transfer),
+        *(saliency, reconstruction, detector_space, member_space),
+    )
 }

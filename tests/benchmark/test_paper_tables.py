@@ -258,6 +258,23 @@ def test_medium_runs_what_its_budget_allows():
     assert len({dict(job.settings).get("mask_ratio") for job in jobs} - {None}) == 4
 
 
+def test_the_ways_of_scoring_are_drawn_beside_the_published_figure(store, monkeypatch):
+    fill(
+        store,
+        "mae",
+        "Table scoring",
+        lambda job: None if job.view else first_right(10 if job.attack_settings else 30),
+        profile="medium",
+    )
+    drawn = {}
+    monkeypatch.setattr(paper_figures, "save_figure", lambda figure, path: drawn.update({path.name: figure.axes[0]}))
+    cli("tables", "mae", "--output", "out")
+    axes = drawn["mae-figure-scoring.png"]
+    assert [bar.get_width() for bar in axes.patches] == pytest.approx([30, 30, 10, 30])
+    assert axes.get_yticklabels()[2].get_text() == "AutoAttack's rand version (n = 100)"
+    assert list(axes.lines[-1].get_xdata()) == [45.3, 45.3]
+
+
 def test_the_warm_start_is_stated_wherever_its_figures_stand(store, monkeypatch):
     fill(store, "mae", "Figure 6", lambda job: first_right(40), profile="medium")
     captions = []
