@@ -2,7 +2,6 @@
 
 import copy
 import shutil
-import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -138,13 +137,13 @@ class Recipe(BaseRecipe[Trained]):
     def make(self, device: torch.device) -> Trained:
         self.say_why_not_cached(self.defense)
         self.announce(self.trainer(device))
-        trainer, started = self.trainer(device), time.perf_counter()
+        trainer = self.trainer(device)
         model = trainer.train(self.name)
         description = {
             "defense": self.name,
             "settings": self.defense.settings(),
             "history": trainer.position.history,
-            "seconds": round(time.perf_counter() - started, 1),
+            "seconds": round(trainer.seconds, 1),
             **self.test_accuracy(model),
         }
         self.write(model, description)

@@ -65,6 +65,12 @@ class Trainer:
         for module in (self.model, *(stage.extras.to(device) for stage in self.stages)):
             self._prepare(module)
         self.position = Position()
+        self._started = time.perf_counter()
+
+    @property
+    def seconds(self) -> float:
+        """The time that training has taken, including that before an interruption."""
+        return time.perf_counter() - self._started
 
     def train(self, label: str = "training") -> nn.Module:
         """Under torchrun, the first process calls this and the others `follow`. It alone keeps checkpoints."""
@@ -78,6 +84,7 @@ class Trainer:
     def _go_on(self, saved: dict[str, Any], label: str) -> nn.Module:
         for stage in self.stages:
             require_divisible(stage, len(self.context.training))
+        self._started = time.perf_counter() - saved.get("seconds", 0.0)
         if saved:
             self.position = Position(**saved["position"])
             self.model.load_state_dict(saved["model"])
@@ -274,6 +281,7 @@ class Trainer:
             "model": self.model.state_dict(),
             "extras": [stage.extras.state_dict() for stage in self.stages],
             "optimizer": optimizer.state_dict(),
+            "seconds": self.seconds,
         }
         contents = io.BytesIO()  # writing straight to a full disk, torch.save would hide the cause
         torch.save(state, contents)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -94,6 +96,31 @@ def test_resuming_in_any_stage_gives_the_same_weights(steps_before_the_interrupt
     assert interrupted.checkpoint.exists()
     resumed, whole = (trainer_of(defense, tmp_path / folder).train().state_dict() for folder in ("twice", "once"))
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+def test_a_resumed_training_counts_the_time_before_the_interruption(tmp_path, monkeypatch):
+    """The clock moves one second a step, and an hour between the two parts."""
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr("rvbench.defenses.training.trainer.time", clock)
+
+    def part(folder, stop=None):
+        trainer = trainer_of(defenses["standard"].create("quick", epochs=3, batch_size=16), tmp_path / folder)
+        take_step = trainer.step
+
+        def step(stage, optimizer, batch):
+            if batch.epoch == stop:
+                raise KeyboardInterrupt
+            clock.now += 1
+            return take_step(stage, optimizer, batch)
+
+        trainer.step = step
+        trainer.train()
+        return trainer.seconds
+
+    with pytest.raises(KeyboardInterrupt):
+        part("twice", stop=2)
+    clock.now += 3600
+    assert part("twice") == part("once") >= 3
 
 
 def test_a_non_finite_loss_stops_training_and_keeps_the_last_good_checkpoint(tmp_path):
