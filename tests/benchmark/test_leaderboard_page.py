@@ -80,8 +80,7 @@ def test_every_choice_of_filters_shows_a_ranking(tab, committed):
         tab.choose("#dataset", dataset)
         for threat in tab.each("#board", "[...each.options].map(option => option.text)")[0]:
             tab.choose("#board", threat)
-            heading = threat.replace(", ", " ").partition(" (set ")[0]  # the menu tells equal-sized sets apart
-            assert tab.each(".board h2") == [f"{dataset} at {heading}"] and tab.each(NAMES)
+            assert tab.each(".board h2") == [f"{dataset} at {threat.replace(', ', ' ')}"] and tab.each(NAMES)
             seen.add((dataset, threat))
     assert len(seen) == tab.value("document.querySelectorAll('.board').length") > 10
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from itertools import groupby, islice
+from operator import itemgetter
 from urllib.parse import urlencode
 
 from rvbench.papers.results import Archive
@@ -28,6 +29,7 @@ def page_boards(rows: Sequence[RankedRow], archive: Archive, facts: ModelFacts) 
         extras = [{} for _ in groups]
     boards = [_board(group, extra, commands, facts) for group, extra in zip(groups, extras, strict=True)]
     boards.sort(key=lambda board: (-len(board["ranked"]), -board["shown"], -len(board["rows"]), -board["n"]))
+    _mark_lookalikes(boards)
     _point_elsewhere(boards)
     return boards
 
@@ -85,6 +87,14 @@ def _board(rows: list[RankedRow], extras: dict[str, str], commands: RowCommands,
         "views": views,
         "detectors": commands.detectors,
     }
+
+
+def _mark_lookalikes(boards: Sequence[Json]) -> None:
+    """Boards that differ only in which images they took must name their set."""
+    title = itemgetter("dataset", "threat", "n")
+    counts = Counter(map(title, boards))
+    for board in boards:
+        board["has_lookalike"] = counts[title(board)] > 1
 
 
 def _point_elsewhere(boards: Sequence[Json]) -> None:
