@@ -35,10 +35,10 @@ def tables(
     """
     if table_format not in FORMATS:
         raise unknown_name("format", table_format, FORMATS)
-    papers, folder, sections = load_papers(paper), _folder(results), []
-    if not results and folder != Path(DEFAULT_RESULTS) and n is None:
+    papers, packaged, sections = load_papers(paper), None if results else _packaged_if_none_stored(), []
+    if packaged and n is None:
         profile = profile or DEFAULT_PROFILE
-    archive = Archive(Store(folder))
+    archive = Archive(Store(packaged or _folder(results or DEFAULT_RESULTS)))
     chosen = chosen_exhibits(papers, table, ())
     for each in papers:
         if exhibits := [exhibit for owner, exhibit in chosen if owner is each]:
@@ -79,14 +79,16 @@ def write_report(results: Results, folder: Path) -> None:
             say(f"{paper.name} {exhibit.name} has not been run: {paper.command(exhibit, results.scale)}")
 
 
-def _folder(results: Location | None) -> Path:
-    if results:
-        folder = Path(results).expanduser()
-        if folder.is_file():
-            raise UserError(f"--results takes a folder, but {results} is a file.")
-        return folder
+def _folder(results: Location) -> Path:
+    folder = Path(results).expanduser()
+    if folder.is_file():
+        raise UserError(f"--results takes a folder, but {results} is a file.")
+    return folder
+
+
+def _packaged_if_none_stored() -> Path | None:
     packaged = find_spec("rvbench.results")
     if Path(DEFAULT_RESULTS, ENTRIES).is_dir() or not (packaged and packaged.submodule_search_locations):
-        return Path(DEFAULT_RESULTS)
+        return None
     say(f"{DEFAULT_RESULTS} has no results of the papers, so these are the ones that come with rvbench.")
     return Path(next(iter(packaged.submodule_search_locations)))

@@ -28,7 +28,6 @@ from rvbench.evaluation.prepared import Conditions, prepare
 from rvbench.evaluation.scheduler import PendingModel
 from rvbench.models.named import NamedModel
 from rvbench.records.schema import Training
-from rvbench.records.statistics import accuracy_interval
 from rvbench.records.training import training_of
 
 
@@ -210,5 +209,4 @@ def _test_accuracy(images: Images, model: nn.Module) -> dict[str, Any]:
     images = images.first(min(len(images), 2000))
     conditions = Conditions(images=images, dataset="", profile="", seed=0, device=next(model.parameters()).device)
     with prepare(NamedModel("", model), conditions) as prepared:
-        accuracy, n = prepared.clean_in_one_draw().accuracy, len(images)
-    return {"clean_accuracy": accuracy, "clean_ci95": list(accuracy_interval(accuracy, n)), "n": n}
+        return {**prepared.clean_fields(prepared.clean_in_one_draw()), "n": len(images)}

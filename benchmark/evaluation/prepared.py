@@ -150,9 +150,9 @@ class PreparedModel:
     def names(self) -> ModelNames:
         return self.named.names() | self.conditions.fields()
 
-    def clean_fields(self) -> Clean:
-        interval = accuracy_interval(self.clean.accuracy, len(self.clean))
-        return {"clean_accuracy": self.clean.accuracy, "clean_ci95": list(interval)}
+    def clean_fields(self, outcomes: Outcomes | None = None) -> Clean:
+        clean = self.clean if outcomes is None else outcomes
+        return {"clean_accuracy": clean.accuracy, "clean_ci95": list(accuracy_interval(clean.accuracy, len(clean)))}
 
     def provenance(self, store: Store) -> Json:
         return {
