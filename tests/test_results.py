@@ -129,8 +129,7 @@ def test_the_reports_fine_tuning_variants_are_their_records():
         assert row(changes or "None", *figures) in REPORT
 
 
-@pytest.mark.parametrize("name", ["fat", "mae_ens"])
-def test_the_headline_table_is_its_records(name):
+def headline_row(name):
     (paper,) = load_papers("mae")
     results = Results(Archive(Store(RESULTS)), paper, paper.scale("medium"))
     cells = paper.exhibits["Table 2"].cells(results.scale)
@@ -138,12 +137,19 @@ def test_the_headline_table_is_its_records(name):
     clean, attacked = specs["Standard"], specs["PF-A3 8/255"]
     measured = [results.under_protocol(spec) for spec in (clean, attacked, attacked.strongest)]
     printed = [paper.published_by_spec[spec] for spec in (replace(clean, kind="clean"), attacked)]
-    shown = row(
-        f"`{name}`",
-        *(percent(value.share, value.interval) if value else "not run" for value in measured),
-        *map(str, printed),
-    )
-    assert shown in (ROOT / "README.md").read_text()
+    return row(f"`{name}`", *(percent(value.share, value.interval) for value in measured), *map(str, printed))
+
+
+def test_the_headline_table_is_its_records():
+    shown = [line for line in (ROOT / "README.md").read_text().splitlines() if line.startswith("| `")]
+    assert shown == [headline_row("fat"), headline_row("mae_ens")]
+
+
+@pytest.mark.parametrize(("label", "model"), [("Without diversity", "baseline"), ("DVERGE", "dverge")])
+def test_the_reports_control_of_transfer_is_its_records(label, model):
+    records = {r["attack"]: r for r in Store(RESULTS / "control").all("transfers") if r["ensemble"].endswith(model)}
+    figures = [percent(records[name]["average_transfer_robustness"], records[name]["ci95"]) for name in ("fgsm", "pgd")]
+    assert row(label, *figures) in REPORT
 
 
 def test_the_records_of_medium_are_of_todays_recipes():
