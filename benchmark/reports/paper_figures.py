@@ -162,11 +162,16 @@ def losses(figure: Figure, results: Results, exhibit: Exhibit, observed: Observe
         curves = record.get("curves", defaultdict(list))
         label = cell.row if curves else f"{cell.row}: not recorded"
         for axes, name in ((left, "classification_loss"), (right, "contrastive_loss")):
-            axes.plot(curves["epoch"], curves[name], lw=1.2, label=label)
+            (line,) = axes.plot(curves["epoch"], curves[name], lw=1.2, label=label)
+            if "kept_epoch" in record:
+                axes.axvline(record["kept_epoch"], color=line.get_color(), ls=":", lw=1)
     left.set(xlabel="epoch", ylabel="L_c", yscale="log")
     right.set(xlabel="epoch", ylabel="L_cont", ylim=(0, None))
     left.legend(fontsize=8)
-    return "Means over each epoch. The diversity loss acts once L_c nears zero, and L_cont then rises."
+    return (
+        "Means over each epoch. The diversity loss acts once L_c nears zero, and L_cont then rises. "
+        "A dotted line marks the epoch whose weights were kept."
+    )
 
 
 def transfer(figure: Figure, results: Results, exhibit: Exhibit, observed: Observed) -> str:

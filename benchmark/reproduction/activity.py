@@ -55,7 +55,7 @@ def _of_acn(paper_run: PaperRun, job: CellSpec, trained: Trained) -> Json:
         measured.append([classification.item(), *norms])
     loss, of_classification, of_diversity = torch.tensor(measured).mean(0).tolist()
     signs = {"classification_loss": loss, "gradient_ratio": of_diversity / max(of_classification, 1e-12)}
-    return signs | _logged_losses(trained.description["history"])
+    return signs | _logged_losses(trained.description["history"], defense.keep_best)
 
 
 def _gradient_norm(loss: Tensor, module: nn.Module) -> float:
@@ -63,10 +63,14 @@ def _gradient_norm(loss: Tensor, module: nn.Module) -> float:
     return torch.stack([each.norm() for each in gradients]).norm().item()
 
 
-def _logged_losses(history: list[Json]) -> Json:
+def _logged_losses(history: list[Json], keep_best: bool) -> Json:
     """Nothing for weights from before each loss was logged. Tenths of training smooth the noise of single epochs."""
     if not all("contrastive_loss" in entry for entry in history):
         return {}
     curves = {name: [entry[name] for entry in history] for name in ("epoch", "classification_loss", "contrastive_loss")}
-    tenths = [part.mean().item() for part in torch.tensor(curves["contrastive_loss"]).chunk(10)]
-    return {"contrastive_rise": tenths[-1] - min(tenths), "curves": curves}
+    candidates = [entry for entry in history if keep_best and "validation" in entry]
+    kept = max(reversed(candidates), key=lambda entry: entry["validation"], default=history[-1])["epoch"]
+    # A rise after the epoch that was kept says nothing about these weights.
+    until_kept = torch.tensor([entry["contrastive_loss"] for entry in history if entry["epoch"] <= kept])
+    tenths = [part.mean().item() for part in until_kept.chunk(10)]
+    return {"contrastive_rise": tenths[-1] - min(tenths), "kept_epoch": kept, "curves": curves}

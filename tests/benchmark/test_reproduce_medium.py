@@ -114,8 +114,21 @@ def test_acn_is_told_apart_from_masking_and_its_losses_are_drawn(toy, tmp_path, 
 @pytest.mark.parametrize(("curve", "rise"), [([3, 2, 1, 0.5], 0), ([3, 0.1, 1, 2.1], 2)])
 def test_the_contrastive_loss_rises_from_its_lowest_and_not_from_its_start(curve, rise):
     history = [{"epoch": epoch, "classification_loss": 0, "contrastive_loss": loss} for epoch, loss in enumerate(curve)]
-    assert _logged_losses(history)["contrastive_rise"] == pytest.approx(rise)
-    assert _logged_losses([{"epoch": 1, "loss": 1.0}]) == {}
+    assert _logged_losses(history, keep_best=True)["contrastive_rise"] == pytest.approx(rise)
+    assert _logged_losses([{"epoch": 1, "loss": 1.0}], keep_best=True) == {}
+
+
+@pytest.mark.parametrize(
+    ("scores", "keep_best", "epoch", "rise"),
+    [([0.1, 0.4, 0.3, 0.2], True, 2, 0), ([0.1, 0.4, 0.4, 0.2], True, 3, 1), ([0.1, 0.4, 0.3, 0.2], False, 4, 3)],
+)
+def test_the_rise_of_the_contrastive_loss_ends_at_the_epoch_that_was_kept(scores, keep_best, epoch, rise):
+    history = [
+        {"epoch": number, "classification_loss": 0, "contrastive_loss": loss, "validation": score}
+        for number, (loss, score) in enumerate(zip([3.0, 0.0, 1.0, 3.0], scores, strict=True), 1)
+    ]
+    signs = _logged_losses(history, keep_best)
+    assert (signs["kept_epoch"], signs["contrastive_rise"]) == (epoch, rise)
 
 
 def test_the_controls_do_not_depend_on_confidence():
