@@ -20,6 +20,11 @@ def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
     return -logit_of(logits.log_softmax(-1), y)
 
 
+def log_odds(logits: Tensor, y: Tensor) -> Tensor:
+    """Of being wrong. Its gradient points as that of the cross-entropy does, but is not rounded away by confidence."""
+    return without_class(logits, y).logsumexp(-1) - logit_of(logits, y)
+
+
 def margin(logits: Tensor, y: Tensor) -> Tensor:
     """The best wrong logit minus the right one: above 0 means fooled."""
     return without_class(logits, y).max(-1).values - logit_of(logits, y)

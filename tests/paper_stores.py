@@ -36,6 +36,15 @@ def stored_run(store, name, attack, eps, robust, clean=None, *, model=None, own=
     return run
 
 
+def stored_transfer(store, members, attack, eps, right):
+    """Between two members, each of which gets `right` on the other's examples."""
+    record = {"attack": attack, "norm": "linf", "eps": eps, "warnings": [], "matrix": [[right.mean()] * 2] * 2}
+    record["outcomes"] = [[outcomes(right).to_json()] * 2] * 2
+    record["provenance"] = {"weights_sha256": [digest(members, each) for each in (0, 1)], "data_sha256": "images"}
+    store.write("transfers", digest(record), record)
+    return record
+
+
 def fill(store, name, exhibit, robust, clean=lambda job: None, profile="small", settings=None, signs=1.0, n=100):
     """Each job gets the outcomes `robust(job)`, unless that is None. Each model shows `signs`, unless that is None."""
     (paper,) = load_papers(name)

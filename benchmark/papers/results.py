@@ -81,6 +81,14 @@ class Archive:
         return grouped
 
     @cached_property
+    def transfers(self) -> dict[tuple, list[Json]]:
+        grouped = defaultdict(list)
+        for record in self.records.values():
+            if "matrix" in record:
+                grouped[_transfer_contest(record)].append(record)
+        return grouped
+
+    @cached_property
     def activity(self) -> list[Json]:
         return [entry["observed"] for entry in self.entries.values() if entry["job"]["kind"] == "activity"]
 
@@ -96,6 +104,11 @@ class Archive:
 
 def _contest(run: Json) -> tuple:
     return run["provenance"]["model_key"], run["provenance"]["data_sha256"], run["norm"], run["eps"]
+
+
+def _transfer_contest(transfer: Json) -> tuple:
+    origin = transfer["provenance"]
+    return digest(origin["weights_sha256"]), origin["data_sha256"], transfer["norm"], transfer["eps"]
 
 
 @dataclass(frozen=True)
@@ -135,7 +148,7 @@ class Results:
         if len(records) <= len(specs) or len({digest(r["provenance"]["weights_sha256"]) for r in records}) > 1:
             return None
         if first.kind == "transfer":
-            return _transfer(records)
+            return _transfer(self.archive.transfers[_transfer_contest(records[0])])
         if first.kind == "detection":
             values = [_detection(record, first.figure) for record in records]
             return min(values, key=lambda value: np.inf if value.share is None else value.share)

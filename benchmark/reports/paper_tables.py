@@ -17,7 +17,7 @@ _UNDEFINED = {"detection": "no successful examples", "member": "no such member",
 
 _WORST_CASES = {
     "robust": "takes each image's worst point among all attacks stored for it, cascade included",
-    "transfer": "takes each image's worst point among these attacks and cascade",
+    "transfer": "takes each image's worst point among all attacks stored for the members, cascade included",
     "detection": "is the lowest among these attacks and an attacker who knows the detector",
 }
 
@@ -84,7 +84,8 @@ def table_section(results: Results, exhibit: Exhibit) -> Section:
 
 
 def _caption(results: Results, exhibit: Exhibit, measured: Sequence[Shown], worst: Sequence[Shown]) -> str:
-    cells = [each.cell for each in measured if each.cell.planned]
+    planned = [each for each in measured if each.cell.planned]
+    cells = [each.cell for each in [each for each in planned if each.text != NOT_RUN] or planned]
     where = scale_label(results, cells, [each.n for each in (*measured, *worst) if each.n])
     if cells[0].spec.kind == "size":
         return f"Counted on {where}."
@@ -188,7 +189,10 @@ def _size(results: Results, cell: TableCell) -> Shown:
 
 def _sign(results: Results, cell: TableCell) -> Shown:
     observed, figure = results.record(cell.spec), cell.spec.figure
-    text = NOT_RUN if observed is None else f"{observed[figure]:.3f}" if figure in observed else "not recorded"
+    if observed is None or figure not in observed:
+        text = NOT_RUN if observed is None else "not recorded"
+    else:
+        text = format(observed[figure], ".1e" if 0 < abs(observed[figure]) < 0.001 else ".3f")
     return Shown(cell, text, (text, "", ""), n=(observed or {}).get("n", 0))
 
 

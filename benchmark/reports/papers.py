@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
+from rvbench.papers.cells import TableCell
 from rvbench.papers.claims import CAVEAT, NOT_RUN, Verdict, claimed_cells, claims_at, verdict
 from rvbench.papers.experiment import Claim, Exhibit
 from rvbench.papers.results import Results
@@ -29,6 +30,10 @@ def verdict_text(found: Verdict, claim: Claim) -> str:
     return text + f"; {found.reason}" * bool(found.reason)
 
 
+def _scale_of(results: Results, cells: Sequence[TableCell]) -> str:
+    return results.scale.label([results.paper.image_count(results.scale, cell.spec) for cell in cells])
+
+
 def claims_section(results: Results) -> Section:
     paper, scale, rows, everything = results.paper, results.scale, [], []
     section = Section(f"{paper.name}: the paper's claims")
@@ -45,13 +50,13 @@ def claims_section(results: Results) -> Section:
         everything += cells
         for source, found in verdicts.items():
             missing = paper.command(paper.exhibits[claim.exhibit], scale) * (found.word == NOT_RUN)
-            names = [paper.name, "Claims", claim.text, evidence, source, datasets, str(scale)]
+            names = [paper.name, "Claims", claim.text, evidence, source, datasets, _scale_of(results, cells)]
             note = " ".join([f"{verdict_text(found, claim)}.", *results.departures(cells)])
             section.lines.append([*names, found.word, "", "", "", missing, note])
             section.commands += [missing] if missing and missing not in section.commands else []
     caption = (
-        f"Verdicts at {scale}. Beside each is the comparison least in the claim's favour: where the paper's method "
-        "stands against a rival on the same images, with the 95% interval of the difference."
+        f"Verdicts at {_scale_of(results, everything)}. Beside each is the comparison least in the claim's favour: "
+        "where the paper's method stands against a rival on the same images, with the 95% interval of the difference."
     )
     table = Table(caption, ["Claim", "Evidence", "Paper's protocol", "Worst case"], rows)
     section.parts = [table, " ".join([CAVEAT, *results.departures(everything)])]

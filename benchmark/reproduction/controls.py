@@ -5,7 +5,8 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from rvbench.attacks.ascent import ascend, expected_loss
-from rvbench.attacks.losses import margin
+from rvbench.attacks.fgsm import FGSM
+from rvbench.attacks.losses import log_odds, margin
 from rvbench.attacks.pgd import PGD
 from rvbench.core.model import Ensemble
 from rvbench.core.seeds import seeded
@@ -14,6 +15,13 @@ from rvbench.core.threat import Threat
 from rvbench.defenses.mae.model import MaskedAdaptiveEnsemble, visible_patches
 from rvbench.evaluation.scheduler import PendingModel
 from rvbench.models.named import NamedModel
+
+
+class LogOddsFGSM(FGSM):
+    """The step that FGSM would take in exact arithmetic. In float32, a lead of 17 in the logits already bends it."""
+
+    def __call__(self, target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+        return ascend(expected_loss(target, y, log_odds, self.draws), threat.around(x), x, [1.0])
 
 
 class MarginPGD(PGD):
@@ -53,7 +61,7 @@ class MeanLogits(nn.Module):
         return self.model.member_logits(x).mean(0)
 
 
-ATTACKS = {"pgd_margin": MarginPGD}
+ATTACKS = {"fgsm_log_odds": LogOddsFGSM, "pgd_margin": MarginPGD}
 VIEWS: dict[str, type[nn.Module]] = {"fixed_masks": FixedMasks, "mean_logits": MeanLogits}
 ONLY_FOR_CRAFTING = ("mean_logits",)  # the points found on these views are scored on the model as it is
 

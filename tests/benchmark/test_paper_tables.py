@@ -7,14 +7,14 @@ import sys
 
 import numpy as np
 import pytest
-from paper_stores import fill, first_right, stored_run
+from paper_stores import fill, first_right, stored_run, stored_transfer
 from scipy import stats
 
 from helpers import ROOT, SHARED, cli, refusal
 from rvbench.papers.cells import CellSpec, Scale
 from rvbench.papers.claims import difference
 from rvbench.papers.experiment import chosen_exhibits, load_papers
-from rvbench.papers.results import Value, _detection, entry_key, write_entry
+from rvbench.papers.results import Value, _detection, entry_key, fingerprint, write_entry
 from rvbench.records.detection import DetectorScores, detection_fields
 from rvbench.records.store import Store
 from rvbench.reports import paper_figures
@@ -243,6 +243,36 @@ def test_at_medium_a_costly_attack_lowers_the_worst_case_on_its_own_images(store
     )
     assert shown["paper's protocol", "PF-A3"]["scale"] == "profile medium, n = 256"
     assert [shown["paper's protocol", "A3"][name] for name in ("value", "command")] == ["not run", ""]
+
+
+def test_the_worst_case_of_transfer_counts_the_attacks_of_other_tables_on_the_same_members(store):
+    (paper,) = load_papers("acn")
+    scale = paper.scale("small", 100)
+    for job in paper.exhibits["Table 5"].jobs(scale):
+        record = stored_transfer(store, [job.defense, job.dataset], job.attack, job.eps, first_right(50))
+        write_entry(store, paper, scale, job, "", {"record": fingerprint(record)})
+    stored_transfer(store, ["acn", "cifar10"], "pgd_margin", 0.031, ~first_right(20))
+    stored_transfer(store, ["vanilla", "cifar10"], "pgd_margin", 0.1, first_right(0))
+    worst = values("worst case", "acn", "--table", "5")
+    assert (worst["C-ACN 0.075", "Worst case"], worst["C-Vanilla", "Worst case"]) == ("30.00", "50.00")
+
+
+def test_a_loss_near_zero_keeps_its_digits(store):
+    (paper,) = load_papers("acn")
+    scale = paper.scale("small")
+    job = paper.exhibits["Table active"].jobs(scale)[0]
+    observed = {"classification_loss": 3.2e-6, "gradient_ratio": 12.0, "contrastive_rise": 0.0, "weights_sha256": ""}
+    write_entry(store, paper, scale, job, "", {"observed": observed})
+    printed = re.sub(" +", " ", cli("tables", "acn", "--table", "active").stdout)
+    assert "| F-ACN, seed 0 | 3.2e-06 | 12.000 | 0.000 |" in printed and "on fashion-mnist, profile" in printed
+
+
+def test_a_verdict_names_the_numbers_of_images_that_it_rests_on(store):
+    claims = [line for line in lines("acn", "--profile", "medium") if line["table"] == "Claims"]
+    assert {("clean accuracy" in line["row"], line["scale"]) for line in claims} == {
+        (True, "profile medium, n = 10000"),
+        (False, "profile medium, n = 1000"),
+    }
 
 
 def test_medium_runs_what_its_budget_allows():

@@ -19,7 +19,7 @@ from rvbench.papers.experiment import load_papers
 from rvbench.records.store import Store
 from rvbench.reports import paper_figures
 from rvbench.reproduction.activity import _logged_losses
-from rvbench.reproduction.controls import MarginPGD, MeanLogits
+from rvbench.reproduction.controls import LogOddsFGSM, MarginPGD, MeanLogits
 
 TOY = {"train_size": 16, "validation_size": 20, "batch_size": 16, "epochs": 1}
 TOY_MAE = {"pretrained": "", "grid": 2, "heads": 1, "mlp_ratio": 1, "guide_width": 2, "arch": "vit_mini"}
@@ -139,3 +139,14 @@ def test_the_controls_do_not_depend_on_confidence():
     assert torch.equal(model(MarginPGD()(Target(model), x, y, threat)).argmax(1) == y, exact)
     members = [model, Linear(2, seed=1)]
     torch.testing.assert_close(MeanLogits(Ensemble(members))(x), (members[0](x) + members[1](x)) / 2)
+
+
+@pytest.mark.parametrize("confidence", [1, 30, 1000])
+def test_fgsm_on_the_log_odds_takes_the_step_of_exact_arithmetic(confidence):
+    model, x, y = linear_problem()
+    model.weight.data *= confidence
+    weight, threat = model.weight.detach().double(), Threat("linf", 0.02)
+    shares = ((x.flatten(1).double() - 0.5) @ weight.T).scatter(1, y[:, None], -torch.inf).softmax(1)
+    exact = x + threat.eps * (shares @ weight - weight[y]).sign().view_as(x).float()
+    torch.testing.assert_close(LogOddsFGSM()(Target(model), x, y, threat), exact)
+    assert torch.allclose(FGSM()(Target(model), x, y, threat), exact) == (confidence == 1)
