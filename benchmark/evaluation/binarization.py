@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from rvbench.attacks.cascade.attack import Cascade
 from rvbench.core.model import as_logits
-from rvbench.core.target import Ledger, Target
+from rvbench.core.target import Ledger, Target, as_logarithms
 from rvbench.core.threat import Threat
 from rvbench.evaluation.measures import Measure
 from rvbench.evaluation.prepared import PreparedModel
@@ -35,9 +35,10 @@ class Binarized(nn.Module):
     centre: Tensor
     offset: Tensor
 
-    def __init__(self, model: nn.Module, classes: int) -> None:
+    def __init__(self, target: Target) -> None:
         super().__init__()
-        self.model, self.classes, self.training = model, classes, False
+        self.model, self.classes, self.training = target.model, target.num_classes, False
+        self.probabilities, self.sigmoid = target.probabilities, target.sigmoid
         for name in ("weight", "centre", "offset"):
             self.register_buffer(name, None)
 
@@ -51,9 +52,9 @@ class Binarized(nn.Module):
         return None if route is None or not self._last_layers() else lambda x: self._logits(self.features(route, x))
 
     def features(self, route: Callable[[Tensor], Any], x: Tensor) -> Tensor:
-        """Where no such layer is reached, they are the model's outputs."""
+        """Where no such layer is reached, they are the model's logits."""
         with self._recording() as inputs:
-            logits = as_logits(route(x), len(x))
+            logits = as_logarithms(as_logits(route(x), len(x)), self.probabilities, self.sigmoid)
         return torch.cat([each.float() for each in inputs if each.ndim == 2 and len(each) == len(x)] or [logits], 1)
 
     def _logits(self, features: Tensor) -> Tensor:
@@ -79,11 +80,9 @@ def planted(target: Target, image: Tensor, threat: Threat) -> Target | None:
     from sklearn.linear_model import LogisticRegression
 
     inner = Threat(threat.norm, INNER_RADIUS * threat.eps).random_point(image.expand(INNER_POINTS - 1, -1, -1, -1))
-    points, model = (
-        torch.cat([image, inner, _on_the_surface(image, threat)]),
-        Binarized(target.model, target.num_classes),
-    )
-    features = torch.cat([model.features(target, points[rows]) for rows in target.batches(len(points))])
+    points, model = torch.cat([image, inner, _on_the_surface(image, threat)]), Binarized(target)
+    outputs = replace(target, probabilities=False)
+    features = torch.cat([model.features(outputs, points[rows]) for rows in target.batches(len(points))])
     centre, spread = features.mean(0), features.std(0)
     scale = torch.where(spread > 1e-4 * spread.max(), _SCALE / spread, 0)  # what hardly varies is rounding
     if not scale.any() or not features.isfinite().all():
@@ -97,7 +96,8 @@ def planted(target: Target, image: Tensor, threat: Threat) -> Target | None:
         return None
     gain = float(target(image).std().clamp_min(1e-3)) / (scores[-1] - scores.min())  # logits keep their own range
     model.centre, model.weight, model.offset = centre, gain * weight, -gain * (scores[-1] - (1 - HARDNESS) * lead)
-    return replace(target, model=model, num_classes=2, probabilities=False, sigmoid=False, memo={}, ledger=Ledger())
+    two = replace(target, model=model, num_classes=2, probabilities=False, sigmoid=False, memo={}, ledger=Ledger())
+    return two if two(points[[0, -1]]).argmax(1).tolist() == [0, 1] else None
 
 
 def _on_the_surface(x: Tensor, threat: Threat) -> Tensor:
@@ -108,7 +108,7 @@ def _on_the_surface(x: Tensor, threat: Threat) -> Tensor:
 @dataclass(frozen=True)
 class Binarization(Measure):
     kind = "binarizations"
-    version = 1000 * Cascade.version + 1
+    version = 1000 * Cascade.version + 2
     expected_passes = INNER_POINTS + RANDOM_TRIES + 200
 
     threat: Threat
