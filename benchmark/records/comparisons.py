@@ -46,7 +46,12 @@ def transfer_comparison(pair: tuple[StoredTransfer, StoredTransfer], names: Name
 
 def _heading(pair: Sequence[Mapping[str, Any]], names: Names, measure: str, attacks: list[str]) -> Json:
     record = {"first": names[0], "second": names[1], "measure": measure, "attacks": attacks}
-    return record | {key: pair[0][key] for key in ("dataset", "n", "norm", "eps")} | {"warnings": _unlike(pair, names)}
+    warnings = _unlike(pair, names) + [
+        {"code": warning["code"], "message": f"About {name}: {warning['message']}"}
+        for name, each in zip(names, pair, strict=True)
+        for warning in each["warnings"]
+    ]
+    return record | {key: pair[0][key] for key in ("dataset", "n", "norm", "eps")} | {"warnings": warnings}
 
 
 def _figures(kind: str, scores: Sequence[np.ndarray]) -> Json:

@@ -9,6 +9,7 @@ from rvbench.records.training import stored_training
 
 # A figure from other attacks alone may be far too high, so it is ranked apart.
 STRONG_ATTACKS = {"cascade", "autoattack"}
+_THOROUGH = labelled("cascade", {"effort": "thorough"})  # any other change may have weakened the attack
 
 
 def _setting(run: StoredRun) -> tuple:
@@ -47,7 +48,7 @@ def _row(runs: list[StoredRun]) -> RankedRow:
         **short_digests(runs[0]),
         "attacks": by_attack,
         "other_names": sorted(names - {defense_label(runs[0])}),
-        "strong": any(attack_label(run) in STRONG_ATTACKS for run in runs),
+        "strong": bool(by_attack.keys() & {*STRONG_ATTACKS, _THOROUGH}),
         "cached": True,
         "runs": runs,
         "rank": None,
