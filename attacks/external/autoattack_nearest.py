@@ -16,10 +16,9 @@ _DRAWS = 20
 class AutoAttackOnNearest(Attack):
     """`cascade`, and then AutoAttack on the survivors that came nearest to falling."""
 
-    version = 1000 * Cascade.version + AutoAttack.version
+    version = 1000 * Cascade.version + AutoAttack.version + 100
     shard_size = Cascade.shard_size
     pooled = True
-    knows_detector = True
 
     images: int = 8
 
@@ -31,10 +30,12 @@ class AutoAttackOnNearest(Attack):
         if not len(rows):
             return points
         found = AutoAttack()(target, x[rows], y[rows], threat).detach()
-        broken = _measured(target, found, y[rows])[1] > fooled[rows] + 0.5
-        points[rows[broken]] = found[broken]
-        tried = f"{int(broken.sum())} of the {len(rows)} survivors of cascade that came nearest to falling"
-        if broken.sum() > max(1, 0.01 * len(x)):
+        rise = _measured(target, found, y[rows])[1] - fooled[rows]
+        points[rows[rise > 0]] = found[rise > 0]
+        broken = max(0, round(float(rise.sum())))
+        tried = f"{broken} of the {len(rows)} survivors of cascade that came nearest to falling, among {len(x)} images"
+        # Where half of those tried fall, their number says nothing about how many more would.
+        if broken > max(1, 0.01 * len(x)) or 2 * broken >= self.images:
             cure = "Others may fall too: run --attack cascade,autoattack with --set effort=thorough."
             target.warn("autoattack_stronger", f"AutoAttack broke {tried}. {cure}")
         else:
@@ -47,11 +48,10 @@ class AutoAttackOnNearest(Attack):
 
 @torch.no_grad()
 def _measured(target: Target, points: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean margin, and the share of draws on which the point is misclassified and accepted."""
+    """The mean margin, and the share of draws on which the point is misclassified."""
     margins, fooled = [], []
     for rows in target.batches(len(y)):
-        draws = [target.guarded(points[rows]) for _ in range(_DRAWS if target.randomized else 1)]
-        logits, alarms = (torch.stack(each) for each in zip(*draws, strict=True))
+        logits = torch.stack([target(points[rows]) for _ in range(_DRAWS if target.randomized else 1)])
         margins.append(margin(logits, y[rows]).mean(0))
-        fooled.append(((logits.argmax(-1) != y[rows]) & (alarms <= 0)).float().mean(0))
+        fooled.append((logits.argmax(-1) != y[rows]).float().mean(0))
     return torch.cat(margins), torch.cat(fooled)

@@ -9,7 +9,7 @@ from rvbench.core.errors import UserError
 from rvbench.core.norms import NORMS
 from rvbench.defaults import AUDIT_IMAGES
 from rvbench.evaluation.audit import Audit
-from rvbench.evaluation.failures import PartlyFailed
+from rvbench.evaluation.failures import Failure, PartlyFailed
 from rvbench.models.robustbench_zoo import with_published_figures
 from rvbench.records.certificates import with_certificates
 from rvbench.records.naming import Naming
@@ -55,12 +55,14 @@ def audit(
         named = trained_defense(name, setup.data, setup.profile, values, device, train=train, weights=weights)
         models.append((named, conditions))
     records: list[RunRecord] = []
+    failures: list[Failure] = []
     for named, conditions in models:
         for threat in threats:
-            runs, failures = Audit(attacks, mora, nearest, setup.store, setup.where).run(named, conditions, threat)
+            runs, failed = Audit(attacks, mora, nearest, setup.store, setup.where).run(named, conditions, threat)
             records += map(public_fields, naming.applied(with_certificates(runs, setup.store), setup.store))
-            if failures:
-                raise PartlyFailed(failures, records)
+            failures += failed
+    if failures:
+        raise PartlyFailed(failures, records)
     if picture:
         from rvbench.reports.plots import plot_run_bars
 

@@ -19,10 +19,10 @@ from rvbench.evaluation.runner import Grid, run_grids
 from rvbench.execution.workers import Workers
 from rvbench.models.named import NamedModel
 from rvbench.records.audits import keep_audit
-from rvbench.records.masking_checks import findings_across_radii
+from rvbench.records.masking_checks import findings_across_radii, findings_against_cascade
 from rvbench.records.schema import Json, StoredRun
 from rvbench.records.store import Store
-from rvbench.records.summaries import remark, robust_outcomes
+from rvbench.records.summaries import attack_label, remark, robust_outcomes
 
 PLANTED_IMAGES, PASS_MARK = 20, 0.95
 
@@ -44,25 +44,34 @@ class Audit:
         # Separate grids, since a list of radii could never rise; and not stored, being no figures of the model.
         far = [replace(grid, attacks=[_FAR_PGD], threats=[wider]) for wider in _wider(threat, conditions.images.shape)]
         reports = [*run_grids([grid], self.store, self.workers), *run_grids(far, Store(None), self.workers)]
-        if failures := [failure for report in reports for failure in report.failures]:
-            return [], failures
+        failures = [failure for report in reports for failure in report.failures]
         runs, *far_runs = (report.records() for report in reports)
+        by_attack = {run["attack"]: robust_outcomes(run) for run in runs[:-1]}
+        if "pgd" not in by_attack:
+            return [], failures
         worst, prepared = runs[-1], reports[0].groups[0][0].prepared
-        ladder = [runs[1], *(run for (run,) in far_runs)]
-        if len(ladder) > 2:
-            worst["warnings"] += map(
-                remark, findings_across_radii({run["eps"]: robust_outcomes(run) for run in ladder})
-            )
-        failures = self._binarize(prepared, threat, worst)
+        findings = findings_against_cascade(by_attack)
+        if len(far_runs) > 1 and all(far_runs):
+            ladder = {threat.eps: by_attack["pgd"]} | {run["eps"]: robust_outcomes(run) for (run,) in far_runs}
+            findings += findings_across_radii(ladder)
+        worst["warnings"] += map(remark, findings)
+        if self.nearest and isinstance(named.model, Guarded):
+            message = "AutoAttack ignores the detector, so it was not run on the nearest survivors."
+            worst["notes"].append(remark(Finding("autoattack_checked", message)))
+        failures += self._binarize(prepared, threat, worst)
         of_the_model = {finding.code for finding in prepared.warnings(worst["clean_accuracy"])}
-        keep_audit(self.store, worst, [each for each in worst["warnings"] if each["code"] not in of_the_model])
+        kept = [each for each in worst["warnings"] if each["code"] not in of_the_model]
+        keep_audit(self.store, worst, kept, checks=[*map(attack_label, runs), *(each.what for each in failures)])
+        if failures:
+            message = f"{len(failures)} of the checks failed to run, so findings may be missing."
+            worst["warnings"].append(remark(Finding("audit_incomplete", message)))
         return runs, failures
 
     def _attacks_on(self, named: NamedModel) -> list[NamedAttack]:
         attacks = [*self.attacks[:2], _LONG_PGD, *self.attacks[2:]]
         if isinstance(named.model, Ensemble) and named.model.members_classify:
             attacks.append(self.for_ensembles)
-        if self.nearest:
+        if self.nearest and not isinstance(named.model, Guarded):
             attack = AutoAttackOnNearest(images=self.nearest)
             attacks.append(NamedAttack("autoattack_nearest", attack, attack.changes_from(AutoAttackOnNearest())))
         return attacks

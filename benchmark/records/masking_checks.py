@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from rvbench.core.errors import Finding
-from rvbench.records.outcomes import Outcomes
+from rvbench.records.outcomes import Outcomes, worst_case
 from rvbench.records.statistics import paired_difference
 
 MASKED = "The gradients mislead: report the figure of `cascade`, not PGD's."
@@ -37,6 +37,18 @@ def findings_between(attacks: Mapping[str, Outcomes]) -> list[Finding]:
         evidence = f"mora leaves {mora.accuracy:.1%} and cascade {cascade.accuracy:.1%} (n = {len(mora)})."
         findings.append(Finding("mora_stronger", f"{evidence} Report the worst case of both."))
     return findings
+
+
+def findings_against_cascade(attacks: Mapping[str, Outcomes]) -> list[Finding]:
+    """The worst case has these images already, but a figure of `cascade` on other images has not."""
+    if (cascade := attacks.get("cascade")) is None:
+        return []
+    missed = len(cascade) * (cascade.accuracy - worst_case(attacks.values()).accuracy)
+    if round(missed, 6) <= max(1, 0.01 * len(cascade)):
+        return []
+    names = ", ".join(name for name, each in attacks.items() if worst_case([cascade, each]).accuracy < cascade.accuracy)
+    evidence = f"Other attacks broke {missed:.0f} images that cascade left (n = {len(cascade)}): {names}."
+    return [Finding("cascade_beaten", f"{evidence} Report the audit's worst case, and not cascade's figure alone.")]
 
 
 def findings_across_radii(radii: Mapping[float, Outcomes]) -> list[Finding]:
