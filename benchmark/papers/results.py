@@ -209,7 +209,7 @@ def _transfer(records: Sequence[Json]) -> Value:
 def _detection(record: Json, figure: str) -> Value:
     share, interval, warnings = record[figure], record[f"{figure}_ci95"], _codes([record])
     if share is None or figure != "balanced_accuracy":
-        return Value(share, interval, warnings=warnings, n=record["n"])
+        return Value(share, interval, warnings=warnings, n=record["n_attacked" if figure == "evasion_rate" else "n"])
     clean, attacked = (
         DetectorScores(*(np.array(record["outcomes"][name][part]) for part in ("wrong", "alarm")))
         for name in ("clean", "attacked")

@@ -76,7 +76,8 @@ def table_section(results: Results, exhibit: Exhibit) -> Section:
         for each in filter(lambda each: each.text, shown):
             cell, missing = each.cell, command * (each.text == NOT_RUN and each.cell.planned)
             names = [paper.name, exhibit.name, cell.row, cell.column, source, cell.spec.dataset]
-            size, note = scale.label([each.n or scale.n]), " ".join(results.departures([cell]))
+            own = ["The protocol is not the paper's."] * (exhibit.own_protocol and source == PROTOCOL)
+            size, note = scale.label([each.n or scale.n]), " ".join([*own, *results.departures([cell])])
             size, note = ("", "") if source == PUBLISHED else (size, note)
             section.lines.append([*names, size, *each.numbers, " ".join(each.warnings), missing, note])
             section.commands = section.commands or [command] * bool(missing)

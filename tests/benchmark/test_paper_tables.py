@@ -275,6 +275,17 @@ def test_a_verdict_names_the_numbers_of_images_that_it_rests_on(store):
     }
 
 
+def test_a_line_of_a_csv_says_whose_protocol_it_has_and_how_many_images(monkeypatch):
+    monkeypatch.delenv("RVBENCH_RESULTS")
+    measured = [line for line in lines("mae", "--table", "4b,5-controls") if line["source"] == "paper's protocol"]
+    assert {(line["table"], "not the paper's" in line["note"]) for line in measured} == {
+        ("Table 4b", False),
+        ("Table 5-controls", True),
+    }
+    ours = {line["column"]: line["scale"] for line in measured if line["row"] == "Guided detector"}
+    assert (ours["Flagged, clean"][-3:], ours["Evades, aware 4/255"][-3:]) == ("256", "207")
+
+
 def test_medium_runs_what_its_budget_allows():
     (paper,) = load_papers("mae")
     scale = paper.scale("medium")
