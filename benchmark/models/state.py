@@ -52,12 +52,15 @@ def restored(model: nn.Module) -> Iterator[None]:
         for tensor in held_tensors(model)
         if not tensor.is_inference() and tensor.layout == torch.strided
     ]
-    for tensor, *_ in saved:
-        if tensor.is_leaf:
-            tensor.grad = None
+    leaves = [tensor for tensor, *_ in saved if tensor.is_leaf]
+    for tensor in leaves:
+        tensor.grad = None
     try:
         yield
     finally:
+        for tensor in leaves:
+            if not tensor.is_leaf:  # it was written to in place while an attack had gradients on
+                tensor.detach_()
         for tensor, data, values, gradient in saved:
             if not torch.equal(data.cpu(), values):
                 data.copy_(values)
@@ -115,5 +118,10 @@ def in_evaluation(model: nn.Module, device: torch.device) -> Iterator[nn.Module]
                 f"A part of the model has no evaluation mode ({error}), as with torch.export. Give the exported "
                 "program alone, or export the whole model."
             ) from None
+        for module in model.modules():
+            if type(module) in (nn.RNN, nn.LSTM, nn.GRU):  # cuDNN differentiates these only in training mode
+                for name, value in (("training", True), ("dropout", 0.0)):
+                    stack.callback(setattr, module, name, getattr(module, name))
+                    setattr(module, name, value)
         stack.enter_context(frozen(model))
         yield model
