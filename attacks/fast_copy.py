@@ -15,6 +15,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from rvbench.attacks.safe_backward import with_safe_backward
 from rvbench.core.devices import has_fast_bfloat16, is_out_of_memory
+from rvbench.core.model import are_same_answers
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger, Target
 
@@ -68,11 +69,14 @@ def uncounted_logits(target: Target, probe: Tensor) -> Tensor:
 
 
 def _if_equivalent(target: Target, change: Callable[[Target, Tensor], None], probe: Tensor) -> nn.Module:
+    def answers(model: nn.Module) -> tuple[Tensor, Tensor]:
+        with seeded("fast copy"), torch.no_grad():
+            return replace(target, model=model, ledger=Ledger()).guarded(probe)
+
     def build() -> nn.Module | None:
         changed = copy.deepcopy(target.model)
         change(replace(target, model=changed), probe)
-        before, after = (uncounted_logits(replace(target, model=model), probe) for model in (target.model, changed))
-        return changed if (before - after).abs().max() <= 1e-4 * before.abs().max() else None
+        return changed if are_same_answers(answers(target.model), answers(changed), 1e-4) else None
 
     built = attempt(build)
     return target.model if built is None else built

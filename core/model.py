@@ -60,6 +60,17 @@ def log_mean_probability(member_logits: Tensor) -> Tensor:
     return member_logits.float().log_softmax(-1).logsumexp(0) - math.log(len(member_logits))
 
 
+def are_alike(first: Tensor, second: Tensor, share: float) -> bool:
+    """Scores (B, K) that agree to a share of the two highest. A class masked at -1e9 must not set that scale."""
+    size = first.topk(min(2, first.shape[-1])).values.abs().nan_to_num(0.0, 0.0, 0.0).max().item()
+    return torch.allclose(second, first, rtol=share, atol=share * size, equal_nan=True)
+
+
+def are_same_answers(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor], share: float) -> bool:
+    """Of logits and a detector's alarm, each on its own scale."""
+    return are_alike(first[0], second[0], share) and are_alike(first[1][:, None], second[1][:, None], share)
+
+
 def as_logits(output: Any, batch: int) -> Tensor:
     """The (B, K) scores inside whatever a model returns, in float32 unless they are float64.
 

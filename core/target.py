@@ -43,7 +43,10 @@ class Target:
     def through(self, function: Callable[[Tensor], Any], x: Tensor) -> Tensor:
         """Logits from another route through the model, such as its surrogate, counted like any pass."""
         logits = as_logits(function(self._handed_over(x)), len(x))
-        return self.count(self._as_logarithms(logits), x)
+        scores = self._as_logarithms(logits)
+        if self.probabilities and function is not self.model:  # a surrogate may give logits all the same
+            scores = torch.where(((logits < 0) | (logits > 1.001)).any(), logits, scores)
+        return self.count(scores, x)
 
     def draws(self, x: Tensor, draws: int) -> Tensor:
         """Logits (draws, B, K) of independent draws; a single one for a deterministic model."""

@@ -30,7 +30,11 @@ class Cascade(Attack):
             search = attack_sparse_randomized if target.randomized else attack_sparse
         else:
             search = attack_randomized if target.randomized else attack_deterministic
-        return search(target, x, y, threat, thorough=self.effort == "thorough")
+        points = search(target, x, y, threat, thorough=self.effort == "thorough")
+        if target.memo.get("bfloat16_copy") is not None and target.ledger.non_finite:  # rounding may be the only cause
+            target.memo["bfloat16_copy"], target.ledger.non_finite = None, False
+            return self(target, x, y, threat)
+        return points
 
     def expected_passes(self, target: Target) -> int:
         if self.effort == "thorough":

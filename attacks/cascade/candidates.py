@@ -13,7 +13,7 @@ from rvbench.attacks.cascade.views import INNER_LOGITS, Outputs, View, member_vi
 from rvbench.attacks.fast_copy import attempt, fast_copy
 from rvbench.attacks.losses import margin
 from rvbench.attacks.safe_backward import SafeBackward
-from rvbench.core.model import Ensemble, Guarded
+from rvbench.core.model import Ensemble, Guarded, are_alike
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 
@@ -23,10 +23,27 @@ _INSET = 2.0**-22  # too little to move a margin, yet it survives scaling and sh
 
 def candidate_views(target: Target, x: Tensor, y: Tensor) -> list[View]:
     """The model as it is, and every other view that shows something else."""
+    views = _views(target, x, y)
+    ties = [view for view in views if view.votes and _has_even_votes(view, x[:_PROBE_IMAGES])]
+    return views + [
+        replace(view, description=f"{view.description}, aiming at a tie", tie=True, rebuild=None) for view in ties
+    ]
+
+
+@torch.no_grad()
+def _has_even_votes(view: View, x: Tensor) -> bool:
+    with seeded("votes"):
+        return len(view.forward(x, 1).scores) % 2 == 0
+
+
+def _views(target: Target, x: Tensor, y: Tensor) -> list[View]:
     fast, y = fast_copy(target, x, safe_backward=False), y[:_PROBE_IMAGES]
     probe = _with_edge_pixels(x[:_PROBE_IMAGES])
     model, plain = fast.model, plain_view(fast, surrogate=True)
-    gradient = _gradient(plain, probe, y)
+    non_finite, gradient = target.ledger.non_finite, _gradient(plain, probe, y)
+    if target.ledger.non_finite:  # the probe lies outside the radius, where a model need not be finite
+        target.ledger.non_finite, probe = non_finite, x[:_PROBE_IMAGES]
+        gradient = _gradient(plain, probe, y)
     dies_at_edges = gradient is not None and _dies_at_edges(plain, probe, y, gradient)
     if dies_at_edges:
         target.note("escalated", "The gradient dies on black or white pixels, so it was taken just inside [0, 1].")
@@ -38,7 +55,10 @@ def candidate_views(target: Target, x: Tensor, y: Tensor) -> list[View]:
         views.append(adjust(_surrogate_view(fast, surrogate, "the model's surrogate")))
     if isinstance(model, Ensemble) and model.members_classify and not target.randomized:
         members = adjust(member_view(fast))
-        if _every_member_has_gradient(members, probe):
+        # An ensemble's own forward may do more than combine its members.
+        if _every_member_has_gradient(members, probe) and are_alike(
+            _logits(plain, probe), _logits(members, probe), 1e-3
+        ):
             return views if _is_mean_of_members(members, probe) else [*views, members]
     views += _repaired_views(fast, views[0], probe, y, gradient)
     if isinstance(model, Guarded):
@@ -114,6 +134,11 @@ def _every_member_has_gradient(members: View, probe: Tensor) -> bool:
 
 
 @torch.no_grad()
+def _logits(view: View, probe: Tensor) -> Tensor:
+    return view.forward(probe, 1).logits[0]
+
+
+@torch.no_grad()
 def _is_mean_of_members(members: View, probe: Tensor) -> bool:
     outputs = members.forward(probe, 1)
     return torch.allclose(outputs.logits[0], outputs.scores.mean(0), rtol=1e-4, atol=1e-4)
@@ -126,6 +151,8 @@ def _repaired_views(target: Target, plain: View, probe: Tensor, y: Tensor, gradi
         repair = Repair(probe.clone().requires_grad_(), target.num_classes, mend=mend)
         if (scores := attempt(partial(_scores_under, repair, plain))) is None:
             continue
+        if repair.repairs and not target.randomized and not are_alike(_logits(plain, probe), scores, 0.05):
+            continue  # the model wrote to a view of a tensor that was replaced
         repairs = sorted(repair.repairs | ({"NaN gradients"} if drop_nans else set()))
         has_nans = drop_nans or bool(set(repairs) - {"a clamp"})
         repaired = partial(_repaired_view, target, plain, mend=mend and bool(repairs), drop_nans=has_nans)

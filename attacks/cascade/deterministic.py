@@ -13,11 +13,21 @@ from rvbench.attacks.adaptive.mora import MORA
 from rvbench.attacks.cascade.candidates import candidate_views
 from rvbench.attacks.cascade.estimation import estimated_step
 from rvbench.attacks.cascade.pairs import Pairs, Runs
+from rvbench.attacks.cascade.partial_gradient import has_partial_gradient
 from rvbench.attacks.cascade.restarts import MISLEADING, restart_nearest, restart_thoroughly
 from rvbench.attacks.cascade.softening import activation_widths
 from rvbench.attacks.cascade.stages import run_stages
 from rvbench.attacks.cascade.state import SearchState
-from rvbench.attacks.cascade.views import ANY_CLASS, INNER_LOGITS, MEMBERS, View, bfloat16_view, rank_views
+from rvbench.attacks.cascade.views import (
+    ANY_CLASS,
+    INNER_LOGITS,
+    MEMBERS,
+    View,
+    bfloat16_view,
+    plain_view,
+    rank_views,
+    success_margin,
+)
 from rvbench.attacks.cascade.windows import fine_areas, parallel_window_search, shrinking_areas, stripes, window_search
 from rvbench.attacks.fast_copy import attempt, fast_copy
 from rvbench.core.model import Ensemble
@@ -55,10 +65,12 @@ def attack_deterministic(target: Target, x: Tensor, y: Tensor, threat: Threat, *
     if any(_has_deep_members(pairs) for pairs in searches):
         _run_mora(state)
     if len(state.active()):
-        _escalate(state, searches, disagreement, thorough=thorough)
+        is_partial = has_partial_gradient(target, views, state.real, x[trial], y[trial], threat)
+        _escalate(state, searches, disagreement, is_partial=is_partial, thorough=thorough)
     if thorough:
         restart_thoroughly(state, searches, target.ledger.forward + target.ledger.backward - earlier_passes)
     _warn_if_flat(state)
+    _warn_if_unconfirmed(state)
     return state.points
 
 
@@ -86,14 +98,16 @@ def _run_mora(state: SearchState) -> None:
             state.offer(images, points, state.measure(images, points))
 
 
-def _escalate(state: SearchState, searches: list[Pairs], disagreement: float, *, thorough: bool) -> None:
+def _escalate(
+    state: SearchState, searches: list[Pairs], disagreement: float, *, is_partial: bool, thorough: bool
+) -> None:
     target = state.target
     if sum(pairs.misranked for pairs in searches) >= max(3, 0.02 * len(state.active())):
         disagreement = max(disagreement, _UNRANKABLE)
         _run_every_image(searches)
         if not len(state.active()):
             return
-    gain = _gain_of_scores(state) if searches else math.inf
+    gain = _gain_of_scores(state) if searches and not is_partial else math.inf
     if gain > MISLEADING:
         target.note("escalated", "Gradients are missing or misleading, so they were estimated from scores.")
         _search_without_gradients(state)
@@ -161,4 +175,19 @@ def _warn_if_flat(state: SearchState) -> None:
             "flat_scores",
             "Nothing that was tried moved the scores of most images, so this figure is only a loose upper bound. "
             "Return real logits, or give the model a differentiable `surrogate(x)` method.",
+        )
+
+
+@torch.no_grad()
+def _warn_if_unconfirmed(state: SearchState) -> None:
+    """The search ran on copies and views of the model. If one answers otherwise, it gave up on images too early."""
+    images = (~state.is_active).nonzero().flatten()[: min(TRIAL_IMAGES, state.target.batch_size)]
+    if not len(images):
+        return
+    margins = success_margin(plain_view(state.target).forward(state.points[images], 1), state.y[images], state.unit)
+    if (margins <= 0).sum() > max(1, 0.1 * len(images)):
+        state.target.warn(
+            "weak_search",
+            "Points that fooled the copy on which cascade searched do not fool the model itself, so this figure may be "
+            "far too high. Run --attack cascade,pgd,square and report the worst case.",
         )

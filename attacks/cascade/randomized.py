@@ -6,6 +6,7 @@ from torch import Tensor
 from rvbench.attacks.ascent import ascend, cosine_steps
 from rvbench.attacks.best_points import BestPoints
 from rvbench.attacks.cascade.candidates import candidate_views
+from rvbench.attacks.cascade.partial_gradient import has_partial_gradient
 from rvbench.attacks.cascade.views import ANY_CLASS, Outputs, View, lead, plain_view, rank_views, success_margin
 from rvbench.attacks.losses import margin, rivals
 from rvbench.attacks.orthogonal_pgd import OrthogonalPGD
@@ -64,7 +65,11 @@ def attack_randomized(target: Target, x: Tensor, y: Tensor, threat: Threat, *, t
     state, trial = RandomizedState(target, x, y, threat), slice(max(1, min(24, target.batch_size // 2)))
     candidates = candidate_views(target, x[trial], y[trial])
     views = rank_views(candidates, state.real, x[trial], y[trial], threat, state.unit)
-    views = views[:3] or [_estimated_view(target, threat)]
+    views = views[:3]
+    if not views or has_partial_gradient(target, views, state.real, x[trial], y[trial], threat):
+        estimated = _estimated_view(target, threat)
+        ranked = rank_views([*views, estimated], state.real, x[trial], y[trial], threat, state.unit) if views else []
+        views = ranked or [estimated]
     for view in views:
         if view.description:
             target.note("escalated", f"Searched on {view.description}.")
@@ -141,7 +146,7 @@ def _estimated_view(target: Target, threat: Threat) -> View:
 
     target.warn(
         "no_gradients",
-        "The model is randomised and gives no gradient, so even this attack is a weak one and the figure may be "
-        "far too high. Give the model a differentiable `surrogate(x)` method.",
+        "The model is randomised and gives no gradient or only a part of it, so even this attack is a weak one and "
+        "the figure may be far too high. Give the model a differentiable `surrogate(x)` method.",
     )
     return View(forward, "gradients estimated from scores")

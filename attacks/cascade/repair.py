@@ -20,6 +20,7 @@ _THRESHOLDS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}  # whether the result rises
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "int", "long", "short", "char", "byte", "dequantize"}
 _CASTS |= {"quantize_per_tensor", "dequantize_per_tensor"}
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "truediv", "clamp"}
+_AUGMENTED = {"__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ifloordiv__", "__imod__", "__ipow__"}
 _DENSE_LAYERS = {"linear", "matmul", "mm", "addmm", "einsum"}
 _DECISIONS = {"argmax", "max", "topk", "softmax", "log_softmax"}
 
@@ -40,6 +41,11 @@ def _finite(gradient: Tensor | None) -> Tensor | None:
 
 def _is_tracked(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
+
+
+def _acts_on_original(name: str) -> bool:
+    """What is written to a copy would be lost."""
+    return name.startswith(("__get", "__set")) or name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
 
 
 class Repair(TorchFunctionMode):
@@ -72,7 +78,7 @@ class Repair(TorchFunctionMode):
         if torch.is_inference_mode_enabled():
             self.repairs.add("inference_mode")
         with torch.inference_mode(False), torch.enable_grad():
-            if args and self._is_cut_off_image(args[0]) and not name.startswith("__get"):
+            if args and not _acts_on_original(name) and self._is_cut_off_image(args[0]):
                 self.repairs.add("a step that cuts the gradient")
                 args = (_WithGradientOf.apply(args[0].clone(), self.x.to(args[0].dtype)), *args[1:])
             return self._noting_heads(name, args, self._call(name, func, args, kwargs))

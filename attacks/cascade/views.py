@@ -37,6 +37,7 @@ class View:
     votes: bool = False  # its scores are those of members
     error: float = 0.0  # how far its margins may be from the real model's
     rebuild: Callable[[Target], "View"] | None = None  # makes the same view of a copy of the model
+    tie: bool = False  # half of the votes will do, as where a tie goes to the lower class
 
     def objective(self, y: Tensor, wanted: Tensor, unit: float, draws: int = 1) -> Objective:
         def objective(points: Tensor, rows: Tensor) -> LossAndMargin:
@@ -52,7 +53,9 @@ class View:
         if outputs.alarm is not None:
             # A soft minimum works on whichever condition is further from being met.
             leads = -unit / 4 * torch.logaddexp(-4 * leads / unit, 4 * outputs.alarm)
-        return leads[0] if len(leads) == 1 else _majority_lead(leads) if self.votes else _reweighted_mean(leads)
+        if len(leads) == 1:
+            return leads[0]
+        return _majority_lead(leads, len(leads) // 2 + (not self.tie)) if self.votes else _reweighted_mean(leads)
 
 
 def _reweighted_mean(leads: Tensor) -> Tensor:
@@ -63,9 +66,9 @@ def _reweighted_mean(leads: Tensor) -> Tensor:
     return fixed.mean(0) + (weights / weights.sum(0) * (leads - fixed)).sum(0)
 
 
-def _majority_lead(leads: Tensor) -> Tensor:
+def _majority_lead(leads: Tensor, needed: int) -> Tensor:
     """The lead of the member that decides the vote. Its gradient ignores the minority that is hardest to fool."""
-    majority = leads.topk(len(leads) // 2 + 1, dim=0).values
+    majority = leads.topk(needed, dim=0).values
     fixed = majority.detach()
     # Members within a logit of each other share the effort, since a softmax makes little difference between them.
     weights = (-fixed / (0.15 * leads.detach().std(0)).clamp_min(1.0)).softmax(0)
@@ -80,6 +83,7 @@ def lead(scores: Tensor, y: Tensor, wanted: Tensor) -> Tensor:
 def success_margin(outputs: Outputs, y: Tensor, unit: float) -> Tensor:
     """A margin that is above 0 where the input is misclassified and accepted."""
     margins = margin(outputs.logits, y)
+    margins = torch.where((margins == 0) & (outputs.logits.argmax(-1) != y), 0.01 * unit, margins)  # a tie that is won
     return margins if outputs.alarm is None else torch.minimum(margins, -unit * outputs.alarm)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rvbench.attacks.losses import cross_entropy
 from rvbench.core.devices import is_out_of_memory
 from rvbench.core.errors import Finding, UserError
-from rvbench.core.model import Guarded
+from rvbench.core.model import Guarded, are_alike, are_same_answers
 from rvbench.core.target import Ledger, Target
 from rvbench.data.images import Images, describe_shape
 from rvbench.evaluation.adaptation import refuse_adaptation, trainable
@@ -134,16 +134,12 @@ def _require_single_images(target: Target, x: Tensor) -> None:
 
 
 def _varies(target: Target, x: Tensor) -> bool:
-    def outputs() -> Tensor:
-        logits, alarm = target.guarded(x)
-        return torch.cat([logits, alarm[:, None]], 1) if isinstance(target.model, Guarded) else logits
-
     states = _random_states(x.device)
-    first = outputs()
+    first = target.guarded(x)
     # A model that draws numbers may still repeat itself for a while, as with a coin tossed once a batch.
     repeats = 4 if states == _random_states(x.device) else 40
-    rounding = 1e-5 * first.abs().max()  # some GPU kernels sum in no fixed order
-    return any((outputs() - first).abs().max() > rounding for _ in range(repeats))
+    rounding = 1e-5  # some GPU kernels sum in no fixed order
+    return not all(are_same_answers(first, target.guarded(x), rounding) for _ in range(repeats))
 
 
 def _random_states(device: torch.device) -> bytes:
@@ -159,7 +155,7 @@ def _batch_findings(target: Target, x: Tensor, scores: Tensor) -> list[Finding]:
     if not half:
         return []
     regrouped = replace(target, probabilities=False)(x[torch.arange(len(x)) % half])
-    if (regrouped[:half] - scores[:half]).abs().max() <= 0.02 * scores.abs().max():
+    if are_alike(scores, torch.cat([regrouped[:half], scores[half:]]), 0.02):
         return []
     message = (
         "An image's output depends on the other images in its batch, so the figure changes with the batch size and "
