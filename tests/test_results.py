@@ -15,6 +15,7 @@ from rvbench.data import open_dataset
 from rvbench.defenses import defenses
 from rvbench.defenses.detectors import detectors
 from rvbench.models.named import tensors_of
+from rvbench.papers.claims import difference
 from rvbench.papers.experiment import load_papers
 from rvbench.papers.results import Archive, Results
 from rvbench.records.store import Store
@@ -152,18 +153,43 @@ def test_the_reports_control_of_transfer_is_its_records(label, model):
     assert row(label, *figures) in REPORT
 
 
+def test_the_reports_table_of_acn_at_medium_is_its_records():
+    (paper,) = load_papers("acn")
+    results = Results(Archive(Store(RESULTS)), paper, paper.scale("medium"))
+    tables = (paper.exhibits[f"Table {name}"].cells(results.scale) for name in ("seeds", "masking"))
+    cells = {(cell.row, cell.column): cell for table in tables for cell in table}
+    section = REPORT.split("## ACN at the `medium` profile")[1].split("\n## ")[0]
+    lines = [line for line in section.splitlines() if line.startswith("| ")][1:]
+    assert len(lines) == 8
+    for line in lines:
+        label = line.split(" | ")[0][2:]
+        pair = [cells[f"{name}, seed 0", label.replace("Worst case at", "PGD")] for name in ("Vanilla", "ACN")]
+        plain, acn = (results.worst_case([c]) if "Worst" in label else results.under_protocol(c.spec) for c in pair)
+        gap = percent(*difference([(acn, plain)]))
+        assert line == row(label, f"{100 * plain.share:.1f}", f"{100 * acn.share:.1f}", gap)
+
+
+@pytest.mark.skipif(not DEBIAN.is_dir(), reason="needs fashion-mnist")
+@pytest.mark.parametrize("name", ["acn", "vanilla"])
+def test_the_shipped_medium_weights_are_those_of_the_tables(name):
+    model = load_defense(name, dataset="fashion-mnist", data_dir=DEBIAN, profile="medium", no_train=True)
+    runs = [run for run in Store(RESULTS).all("runs") if (run["defense"], run["profile"]) == (name, "medium")]
+    assert tensor_digest(tensors_of(model)) in {run["provenance"]["weights_sha256"] for run in runs}
+
+
 def test_the_records_of_medium_are_of_todays_recipes():
     runs = [
         run for run in Store(RESULTS).all("runs") if run["profile"] == "medium" and run["defense"] in defenses.names()
     ]
-    assert {run["defense"] for run in runs} >= {"fat", "mae_ens"}
+    assert {run["defense"] for run in runs} >= {"fat", "mae_ens", "acn", "vanilla"}
     for run in runs:
-        settings = defenses[run["defense"]].create("medium", **run["defense_changes"]).keyed_settings()
+        family = "fashion" if run["dataset"] == "fashion-mnist" else ""
+        settings = defenses[run["defense"]].create("medium", family, **run["defense_changes"]).keyed_settings()
         assert settings.items() <= run["provenance"]["defense_settings"].items()
 
 
 @pytest.mark.parametrize("table_format", FORMATS)
-@pytest.mark.parametrize(("paper", "profile"), [("acn", None), ("mae", None), ("mae", "medium")])
+@pytest.mark.parametrize(("paper", "profile"), list(product(["acn", "mae"], [None, "medium"])))
 def test_the_papers_tables_are_rendered_from_the_packaged_records(paper, profile, table_format, monkeypatch):
     """Without a profile they are those of `small`, which has every cell."""
     monkeypatch.delenv("RVBENCH_RESULTS")
