@@ -122,8 +122,12 @@ def test_the_reports_variant_table_is_its_records(attack):
 
 
 def test_the_reports_fine_tuning_variants_are_their_records():
-    records = list(Store(RESULTS / "variants").all("runs"))
-    assert len(records) == 6
+    *records, medium = sorted(Store(RESULTS / "variants").all("runs"), key=lambda r: r["profile"] == "medium")
+    clean, robust = (
+        percent(medium["clean_accuracy"], medium["clean_ci95"]),
+        percent(medium["robust_accuracy"], medium["ci95"]),
+    )
+    assert len(records) == 6 and f"it gives {clean} clean and {robust} under" in REPORT
     for r in records:
         changes = ", ".join(f"`{key}={str(value).lower()}`" for key, value in sorted(r["defense_changes"].items()))
         figures = percent(r["clean_accuracy"], r["clean_ci95"]), percent(r["robust_accuracy"], r["ci95"])

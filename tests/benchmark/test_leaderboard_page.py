@@ -63,7 +63,9 @@ def fits(tab, width):
 @pytest.mark.parametrize("width", [390, 1100, 1280])
 def test_the_first_screen_has_the_main_ranking_and_details_open_in_view(tab, committed, width):
     tab.open(committed, width)
-    assert tab.each(".board h2") == ["CIFAR-10 at Linf 8/255 256 images"]
+    assert tab.each(".board h2") == [
+        "CIFAR-10 at Linf 8/255 256 images (set 73002659)"
+    ]  # medium has another set of 256
     assert sorted(tab.each(NAMES)) == ["fat", "las_awp", "mae_ens", "pgd_at", "sub_at", "trades"]
     assert tab.each(".line .rank")[-1] == "6"
     assert re.search(r"small models.*0\.\d\dM parameters against 54\.0M to 85\.6M", tab.each(".scale")[0])
