@@ -55,11 +55,12 @@ def _views(target: Target, x: Tensor, y: Tensor) -> list[View]:
         views.append(adjust(_surrogate_view(fast, surrogate, "the model's surrogate")))
     if isinstance(model, Ensemble) and model.members_classify and not target.randomized:
         members = adjust(member_view(fast))
-        # An ensemble's own forward may do more than combine its members.
-        if _every_member_has_gradient(members, probe) and are_alike(
-            _logits(plain, probe), _logits(members, probe), 1e-3
-        ):
-            return views if _is_mean_of_members(members, probe) else [*views, members]
+        if _every_member_has_gradient(members, probe):
+            outputs = _outputs(members, probe)
+            # An ensemble's own forward may do more than combine its members.
+            if are_alike(_outputs(plain, probe).logits[0], outputs.logits[0], 1e-3):
+                is_mean = torch.allclose(outputs.logits[0], outputs.scores.mean(0), rtol=1e-4, atol=1e-4)
+                return views if is_mean else [*views, members]
     views += _repaired_views(fast, views[0], probe, y, gradient)
     if isinstance(model, Guarded):
         return views
@@ -134,14 +135,8 @@ def _every_member_has_gradient(members: View, probe: Tensor) -> bool:
 
 
 @torch.no_grad()
-def _logits(view: View, probe: Tensor) -> Tensor:
-    return view.forward(probe, 1).logits[0]
-
-
-@torch.no_grad()
-def _is_mean_of_members(members: View, probe: Tensor) -> bool:
-    outputs = members.forward(probe, 1)
-    return torch.allclose(outputs.logits[0], outputs.scores.mean(0), rtol=1e-4, atol=1e-4)
+def _outputs(view: View, probe: Tensor) -> Outputs:
+    return view.forward(probe, 1)
 
 
 def _repaired_views(target: Target, plain: View, probe: Tensor, y: Tensor, gradient: Tensor | None) -> list[View]:
@@ -151,7 +146,7 @@ def _repaired_views(target: Target, plain: View, probe: Tensor, y: Tensor, gradi
         repair = Repair(probe.clone().requires_grad_(), target.num_classes, mend=mend)
         if (scores := attempt(partial(_scores_under, repair, plain))) is None:
             continue
-        if repair.repairs and not target.randomized and not are_alike(_logits(plain, probe), scores, 0.05):
+        if repair.repairs and not target.randomized and not are_alike(_outputs(plain, probe).logits[0], scores, 0.05):
             continue  # the model wrote to a view of a tensor that was replaced
         repairs = sorted(repair.repairs | ({"NaN gradients"} if drop_nans else set()))
         has_nans = drop_nans or bool(set(repairs) - {"a clamp"})

@@ -40,6 +40,7 @@ def _subject(record: Mapping[str, Any]) -> tuple:
 def _is_about(audit: Json, row: RankedRow) -> bool:
     """A user's model has another key on other images, so there it is known by its weights and name."""
     theirs, ours = audit["provenance"], row["provenance"]
-    if theirs["model_key"] == ours["model_key"] or theirs["data_sha256"] == ours["data_sha256"]:
-        return bool(theirs["model_key"] == ours["model_key"])
-    return (audit["defense"], audit["defense_changes"]) == (row["defense"], row["defense_changes"])
+    same_name = (audit["defense"], audit["defense_changes"]) == (row["defense"], row["defense_changes"])
+    return bool(
+        theirs["model_key"] == ours["model_key"] or (same_name and theirs["data_sha256"] != ours["data_sha256"])
+    )
