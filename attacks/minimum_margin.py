@@ -16,6 +16,7 @@ class MinimumMargin(Attack):
     """Short runs of Auto-PGD on the logit margin of the likeliest wrong classes, one class after another."""
 
     citation = "Gao et al., ICML 2022"
+    version = 2
 
     targets: int = 3  # the defaults are the paper's MM3; MM+ has 9 targets and 100 steps
     steps: int = 20

@@ -27,6 +27,7 @@ class MORA(Attack):
     """For ensembles: a loss on the members' logits, each weighted by its sway over the vote (MORA-style)."""
 
     citation = "Yu, Gao and Xu, NeurIPS 2022"
+    version = 2
 
     steps: int = 100
     targets: int = 9  # targeted runs after the five untargeted ones

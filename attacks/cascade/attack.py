@@ -17,7 +17,7 @@ class Cascade(Attack):
     """Spends its passes where an image is about to fall, and escalates by itself where gradients mislead."""
 
     citation = "rvbench"
-    version = 2
+    version = 3
     shard_size = 1024
     pooled = True
     knows_detector = True

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.adaptive.mora import MORA
+from rvbench.attacks.cascade.boundary import follow_boundary
 from rvbench.attacks.cascade.candidates import candidate_views
 from rvbench.attacks.cascade.estimation import estimated_step
 from rvbench.attacks.cascade.pairs import Pairs, Runs
 from rvbench.attacks.cascade.partial_gradient import has_partial_gradient
-from rvbench.attacks.cascade.restarts import MISLEADING, restart_nearest, restart_thoroughly
+from rvbench.attacks.cascade.restarts import MISLEADING, ROUGH, restart_nearest, restart_thoroughly
 from rvbench.attacks.cascade.softening import activation_widths
 from rvbench.attacks.cascade.stages import run_stages
 from rvbench.attacks.cascade.state import SearchState
+from rvbench.attacks.cascade.transfer import warn_if_transfer_paid
 from rvbench.attacks.cascade.views import (
     ANY_CLASS,
     INNER_LOGITS,
@@ -31,6 +33,7 @@ from rvbench.attacks.cascade.views import (
 from rvbench.attacks.cascade.windows import fine_areas, parallel_window_search, shrinking_areas, stripes, window_search
 from rvbench.attacks.fast_copy import attempt, fast_copy
 from rvbench.core.model import Ensemble
+from rvbench.core.norms import NORMS
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
@@ -69,6 +72,7 @@ def attack_deterministic(target: Target, x: Tensor, y: Tensor, threat: Threat, *
         _escalate(state, searches, disagreement, is_partial=is_partial, thorough=thorough)
     if thorough:
         restart_thoroughly(state, searches, target.ledger.forward + target.ledger.backward - earlier_passes)
+    warn_if_transfer_paid(target, state.broken_by_transfer, len(state.active()))
     _warn_if_flat(state)
     _warn_if_unconfirmed(state)
     return state.points
@@ -104,6 +108,7 @@ def _escalate(
     target = state.target
     if sum(pairs.misranked for pairs in searches) >= max(3, 0.02 * len(state.active())):
         disagreement = max(disagreement, _UNRANKABLE)
+        searches[0].transfer().to_all()
         _run_every_image(searches)
         if not len(state.active()):
             return
@@ -111,7 +116,12 @@ def _escalate(
     if gain > MISLEADING:
         target.note("escalated", "Gradients are missing or misleading, so they were estimated from scores.")
         _search_without_gradients(state)
+    active = len(state.active())
     has_settled = restart_nearest(state, searches, min(max(disagreement, gain), 1.0), gain)
+    if searches and (len(state.active()) < active or not NORMS[state.threat.norm].is_box):
+        searches[0].transfer().to_sample(state.sample(12, 6))
+        if state.threat.norm == "l2" and (state.broken_by_transfer or disagreement > ROUGH):
+            follow_boundary(searches[0], patience=4 if thorough else 1)
     if gain > MISLEADING and len(state.active()):
         target.warn(
             "weak_search",
@@ -129,9 +139,11 @@ def _escalate(
 def _try_other_view(pairs: Pairs) -> None:
     """Another view tries the nearest quarter of the images, and the next quarter for as long as it breaks some."""
     state, count = pairs.state, pairs.state.share(0.25, 16)
+    tried = torch.zeros_like(state.is_active)
     while True:
         ranked = state.nearest(len(state))
-        images, active = ranked[pairs.runs[ranked, 0] == 0][:count], len(ranked)
+        images, active = ranked[~tried[ranked]][:count], len(ranked)
+        tried[images] = True
         if len(images):
             run_stages(pairs, images)
         if len(state.active()) == active:
@@ -148,8 +160,7 @@ def _run_every_image(searches: list[Pairs]) -> None:
 
 def _gain_of_scores(state: SearchState) -> float:
     """Measure how much a short search without gradients adds to a few images' margins, as a share of their gain."""
-    active = state.active()
-    images = torch.cat([state.nearest(8), active[torch.randperm(len(active))[:8]]]).unique()
+    images = state.sample(8, 8)
     before = state.margins[images] = state.measure(images, state.points[images])  # bfloat16 may have measured them
     progress = (before - state.clean_margin[images]).clamp_min(1e-6 * state.unit)
     parallel_window_search(state, images, fine_areas(44), together=11)

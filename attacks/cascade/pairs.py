@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rvbench.attacks.ascent import LossAndMargin, ascend, geometric_steps, search
+from rvbench.attacks.ascent import LossAndMargin, ascend, cosine_steps, geometric_steps, search
 from rvbench.attacks.cascade.softening import softened
 from rvbench.attacks.cascade.state import SearchState
+from rvbench.attacks.cascade.transfer import Transfer
 from rvbench.attacks.cascade.views import ANY_CLASS, Outputs, View, success_margin
 from rvbench.attacks.cascade.windows import stripes
 from rvbench.attacks.losses import rivals
@@ -129,6 +130,22 @@ class Pairs:
             leads[part] = self.quick.loss(outputs, y, wanted, state.unit)
         self.enter(pairs, leads)
         return leads
+
+    def transfer(self, search: Callable[[Runs], object] | None = None) -> Transfer:
+        """Starts from other images' perturbations. `search` makes the runs in a norm that `run` does not suit."""
+
+        def run_from(images: Tensor, columns: Tensor, points: Tensor) -> int:
+            starts, active = self.state.x.index_put((images,), points), len(self.state.active())
+            runs = Runs(images * self.wanted.shape[1] + columns, lambda rows: starts[rows])
+            if search:
+                search(runs)
+            else:
+                self.run([runs], cosine_steps(10, 1.0, 0.1), view=self.quick)
+            broken = active - len(self.state.active())
+            self.state.broken_by_transfer += broken
+            return broken
+
+        return Transfer(self.state, self.quick, self.wanted, run_from)
 
     def enter(self, pairs: Tensor, leads: Tensor) -> None:
         self.best.view(-1).scatter_reduce_(0, pairs, leads.to(self.best).nan_to_num(-torch.inf), "amax")

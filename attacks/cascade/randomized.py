@@ -1,5 +1,8 @@
 """The cascade on a randomised model: many cheap, smoothed steps, and more of them where the outcome is open."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -7,6 +10,7 @@ from rvbench.attacks.ascent import ascend, cosine_steps
 from rvbench.attacks.best_points import BestPoints
 from rvbench.attacks.cascade.candidates import candidate_views
 from rvbench.attacks.cascade.partial_gradient import has_partial_gradient
+from rvbench.attacks.cascade.transfer import Transfer, warn_if_transfer_paid
 from rvbench.attacks.cascade.views import ANY_CLASS, Outputs, View, lead, plain_view, rank_views, success_margin
 from rvbench.attacks.losses import margin, rivals
 from rvbench.attacks.orthogonal_pgd import OrthogonalPGD
@@ -35,6 +39,30 @@ class RandomizedState(BestPoints):
     def rated(self, low: float, high: float) -> Tensor:
         return ((self.margins >= low) & (self.margins < high)).nonzero().flatten()
 
+    def unbroken(self) -> Tensor:
+        return self.rated(-torch.inf, 0.0)
+
+    @torch.no_grad()
+    def gains(self) -> Tensor:
+        logits = [
+            self.real.forward(self.points[part], 2).logits.mean(0) for part in self.target.batches(len(self.x), 2)
+        ]
+        return (margin(torch.cat(logits), self.y) - margin(self.mean_logits, self.y)).nan_to_num(0.0, 0.0, 0.0)
+
+    def transfer(self, view: View, improve: Callable[[Tensor, Tensor, Tensor], object]) -> None:
+        """`improve` is given images, their targets and their starts, which are other images' perturbations."""
+        wanted = rivals(self.mean_logits, self.y, 9)
+
+        def search(images: Tensor, columns: Tensor, starts: Tensor) -> int:
+            old = self.points.clone()
+            # A run here returns its last point, which may have lost what its start had.
+            self.offer_on_same_draws(images, wanted[images, columns], starts, 8)
+            improve(images, wanted[images, columns], starts)
+            return self._count_clearly_broken(images[self.margins[images] >= 0], old)
+
+        broken = Transfer(self, view, wanted, search).to_all()
+        warn_if_transfer_paid(self.target, broken, len(self.unbroken()))
+
     def ascend(
         self, view: View, images: Tensor, wanted: Tensor, start: Tensor, sizes: list[float], draws: int
     ) -> Tensor:
@@ -54,6 +82,16 @@ class RandomizedState(BestPoints):
             better = new >= old
             self.points[rows[better]], self.wanted[rows[better]] = points[part][better], wanted[part][better]
             self.margins[rows] = torch.maximum(new, old)
+
+    @torch.no_grad()
+    def _count_clearly_broken(self, images: Tensor, old: Tensor) -> int:
+        """A rating also passes 0 by luck, so the new and the old points face the same fresh draws."""
+        count = 0
+        for part in self.target.batches(len(images), 32):
+            rows, seed = images[part], draw_seed()
+            now, before = (self._rating(rows, points[rows], 32, seed) for points in (self.points, old))
+            count += int(((now > 0) & (before < 0) & (now - before > 1)).sum())
+        return count
 
     def _rating(self, images: Tensor, points: Tensor, draws: int, seed: int) -> Tensor:
         with seeded(seed):
@@ -98,6 +136,8 @@ def attack_randomized(target: Target, x: Tensor, y: Tensor, threat: Threat, *, t
             improve(view, images, wanted, threat.random_point(x[images]), cosine_steps(30, 1.0, 0.05), 6, 32)
     images = state.rated(_OUT_OF_REACH, _SETTLED)
     improve(view, images, state.wanted[images], state.points[images], cosine_steps(14, 1.0, 0.05), 6, 16)
+    if thorough or not NORMS[threat.norm].is_box:
+        state.transfer(view, partial(improve, view, sizes=cosine_steps(10, 1.0, 0.1), draws=2, ratings=16))
     images = state.rated(-_SETTLED, _SETTLED)
     any_class = torch.full_like(images, ANY_CLASS)
     improve(view, images, any_class, state.points[images], cosine_steps(14, 0.5, 0.03), 16, 24)

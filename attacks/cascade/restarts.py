@@ -16,7 +16,7 @@ ROUGH = 0.06  # above this, gradients find local optima only
 MISLEADING = 0.6  # above this, scores alone do about as well as gradients
 
 _MOST_ROUNDS = 16
-_THOROUGH_PASSES = 650  # in all, for each image that resists; AutoAttack takes about 9,800
+_THOROUGH_PASSES = 480  # in all, for each image that resists; AutoAttack takes about 9,800
 
 # The rounds take these in turn, since each gets further on some images.
 _SOFTNESS = ((0.4, 0.005), None, (0.15, 0.005), (1.5, 0.01))
@@ -58,6 +58,9 @@ def restart_thoroughly(state: SearchState, searches: list[Pairs], spent: int) ->
     for pairs in searches[:1]:
         every = pairs.columns(state.active(), 0)
         pairs.run([Runs(every, pairs.from_blocks)], [1.0, 0.6, 0.3], view=pairs.quick, softness=(0.5, 0.15))
+        pairs.transfer().to_all(patience=1)
+        if state.broken_by_transfer >= 3:
+            _look_for_weak_spots(pairs)
     for turn in range(64):
         active = len(state.active())
         budget = max(_THOROUGH_PASSES * active - spent, 100 * active)
@@ -75,6 +78,18 @@ def restart_thoroughly(state: SearchState, searches: list[Pairs], spent: int) ->
             window_search(state, images, state.points[images], fine_areas(200))
         elif turn % 3 == 2:
             parallel_window_search(state, state.nearest(max(4, count // 2)), fine_areas(144), together=8)
+
+
+def _look_for_weak_spots(pairs: Pairs) -> None:
+    """No ranking foretells which pair will find one, so all of them run, whatever the budget."""
+    state = pairs.state
+    for lap in range(8):
+        images = state.active()
+        every = Runs(pairs.columns(images, 0), pairs.from_blocks if lap % 2 else pairs.from_corner)
+        pairs.run([every], cosine_steps(12, 2.0, 0.1), view=pairs.quick)
+        pairs.transfer().to_all(patience=1)
+        if len(state.active()) == len(images):
+            return
 
 
 def _explore(pairs: Pairs, chosen: Tensor, starts: Sequence[Start], lap: int, steps: int = 15) -> float:

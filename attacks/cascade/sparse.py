@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
 from rvbench.attacks.cascade.candidates import candidate_views
-from rvbench.attacks.cascade.pairs import Pairs
+from rvbench.attacks.cascade.pairs import Pairs, Runs
 from rvbench.attacks.cascade.sparse_scores import search_from_scores
 from rvbench.attacks.cascade.state import SearchState
+from rvbench.attacks.cascade.transfer import warn_if_transfer_paid
 from rvbench.attacks.cascade.views import INNER_LOGITS, rank_views
 from rvbench.attacks.sparse_ascent import falling_steps, sparse_search
 from rvbench.core.model import Guarded
@@ -38,9 +40,14 @@ def attack_sparse(target: Target, x: Tensor, y: Tensor, threat: Threat, *, thoro
             target.note("escalated", f"Searched on {view.description}.")
         searches.append(Pairs(state, view))
         _run_stages(searches[-1])
+    _transfer(searches)
+    active = len(state.active())
     _restart_nearest(state, searches, cycles=4 if thorough else 1)
     if len(state.active()):
         search_from_scores(state, had_gradients=bool(searches))
+    if len(state.active()) < active:
+        _transfer(searches)
+    warn_if_transfer_paid(target, state.broken_by_transfer, len(state.active()))
     return state.points
 
 
@@ -53,27 +60,32 @@ def warn_of_detector(target: Target, threat: Threat) -> None:
         )
 
 
-def _run(pairs: Pairs, waiting: Tensor, step_sizes: Sequence[float], widening: float | None) -> None:
-    """Search on each of the `waiting` pairs whose image is not yet broken.
-
-    Runs start at random in a ball `widening` times as large as the threat's, or without it at the clean image.
-    """
+def _run(pairs: Pairs, runs: Runs, step_sizes: Sequence[float], widening: float = 1) -> None:
+    """Search on each pair whose image is not yet broken, at first in a ball that is `widening` times too large."""
     state, view, width = pairs.state, pairs.view, pairs.wanted.shape[1]
-    threat, stop_above = state.threat, state.stop_above + view.error
+    waiting, threat, stop_above = runs.pairs, state.threat, state.stop_above + view.error
     for part in state.target.batches(len(waiting)):
         batch = waiting[part][state.is_active[waiting[part] // width]]
         if not len(batch):
             continue
         x, images = state.x[batch // width], batch // width
         objective = view.objective(state.y[images], pairs.wanted.flatten()[batch], state.unit)
-        start = NORMS[threat.norm].random_point(x, widening * threat.eps) if widening else x
-        found = sparse_search(objective, threat, x, start, step_sizes, widening=widening or 1, stop_above=stop_above)
+        start = runs.start(images)
+        found = sparse_search(objective, threat, x, start, step_sizes, widening=widening, stop_above=stop_above)
         state.offer(images, found.point, state.checked(images, found.point, found.margin, view))
         pairs.enter(batch, found.best_loss)
 
 
-def _step_sizes(threat: Threat, steps: int, widening: float) -> list[float]:
-    return falling_steps(steps, 0.3, 0.02) if threat.norm == "l1" and widening > 1 else falling_steps(steps)
+def _run_from_random(pairs: Pairs, chosen: Tensor, steps: int, widening: float) -> None:
+    x, threat = pairs.state.x, pairs.state.threat
+    runs = Runs(chosen, lambda images: NORMS[threat.norm].random_point(x[images], widening * threat.eps))
+    step_sizes = falling_steps(steps, 0.3, 0.02) if threat.norm == "l1" and widening > 1 else falling_steps(steps)
+    _run(pairs, runs, step_sizes, widening)
+
+
+def _transfer(searches: list[Pairs]) -> None:
+    for pairs in searches[:1]:
+        pairs.transfer(partial(_run, pairs, step_sizes=falling_steps(10))).to_all()
 
 
 def _nearest(pairs: Pairs, share: float, least: int, run_penalty: float = 0.0) -> Tensor:
@@ -82,9 +94,9 @@ def _nearest(pairs: Pairs, share: float, least: int, run_penalty: float = 0.0) -
 
 def _run_stages(pairs: Pairs) -> None:
     """Every pair gets the step that would be best on a linear model. Ever fewer then get ever longer runs."""
-    _run(pairs, pairs.columns(pairs.state.active(), 0), [1.0], None)
+    _run(pairs, Runs(pairs.columns(pairs.state.active(), 0), pairs.from_clean), [1.0])
     for share, least, steps, widening in _STAGES:
-        _run(pairs, _nearest(pairs, share, least), _step_sizes(pairs.state.threat, steps, widening), widening)
+        _run_from_random(pairs, _nearest(pairs, share, least), steps, widening)
 
 
 def _restart_nearest(state: SearchState, searches: list[Pairs], cycles: int) -> None:
@@ -94,7 +106,7 @@ def _restart_nearest(state: SearchState, searches: list[Pairs], cycles: int) -> 
         pairs, active = searches[turn % len(searches)], len(state.active())
         chosen = _nearest(pairs, 0.25, 12, run_penalty=0.02)
         widening = _WIDENINGS[turn // len(searches) % len(_WIDENINGS)]
-        _run(pairs, chosen, _step_sizes(state.threat, 60, widening), widening)
+        _run_from_random(pairs, chosen, 60, widening)
         idle = idle + 1 if len(state.active()) == active else 0
         if idle == cycles * len(_WIDENINGS):
             return

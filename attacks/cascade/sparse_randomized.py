@@ -1,5 +1,7 @@
 """The cascade in L1 and L0 on a randomised model: short runs for each class, then longer ones on more draws."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -24,18 +26,22 @@ def attack_sparse_randomized(target: Target, x: Tensor, y: Tensor, threat: Threa
     if views[0].description:
         target.note("escalated", f"Searched on {views[0].description}.")
 
-    def improve(wanted: Tensor, step_sizes: list[float], draws: int, least_rating: float = -torch.inf) -> None:
-        images = state.rated(least_rating, _SETTLED)
+    def search(images: Tensor, wanted: Tensor, starts: Tensor, step_sizes: list[float], draws: int) -> None:
         for part in target.batches(len(images), draws):
             rows = images[part]
-            objective = views[0].objective(y[rows], wanted[rows], state.unit, draws)
+            objective = views[0].objective(y[rows], wanted[part], state.unit, draws)
             # The best point of a run is mostly its luckiest, so the last one is taken.
-            points = sparse_search(objective, threat, x[rows], state.points[rows], step_sizes).last
-            state.offer_on_same_draws(rows, wanted[rows], points, max(8, 2 * draws))
+            points = sparse_search(objective, threat, x[rows], starts[part], step_sizes).last
+            state.offer_on_same_draws(rows, wanted[part], points, max(8, 2 * draws))
+
+    def improve(wanted: Tensor, step_sizes: list[float], draws: int, least_rating: float = -torch.inf) -> None:
+        images = state.rated(least_rating, _SETTLED)
+        search(images, wanted[images], state.points[images], step_sizes, draws)
 
     for wanted in rivals(state.mean_logits, y, 9).T:
         improve(wanted, falling_steps(5, 1.0, 0.15), 2)
     for _ in range(4 if thorough else 1):
-        improve(state.wanted.clone(), falling_steps(30), 4)
+        improve(state.wanted, falling_steps(30), 4)
+    state.transfer(views[0], partial(search, step_sizes=falling_steps(10), draws=2))
     improve(torch.full_like(y, ANY_CLASS), falling_steps(20, 0.3), 12, -_SETTLED)
     return state.points

@@ -37,8 +37,7 @@ def search_from_scores(state: SearchState, *, had_gradients: bool) -> None:
 
 def _gain_of_scores(state: SearchState) -> float:
     """Try the nearest images and some random ones, and return the upper quartile of their gains."""
-    active = state.active()
-    images = torch.cat([state.nearest(8), active[torch.randperm(len(active))[:8]]]).unique()
+    images = state.sample(8, 8)
     before = state.margins[images]
     _, after = window_search(state, images, state.points[images], shrinking_areas(100, 0.1, 0.01))
     gains = (after - before) / (before - state.clean_margin[images]).clamp_min(1e-6 * state.unit)

@@ -75,11 +75,14 @@ def _first_steps_understate(pairs: Pairs) -> bool:
 
 
 def _run_every_pair(pairs: Pairs, images: Tensor) -> None:
-    """A short run on all pairs. If that breaks images, each image's three nearest pairs get a long run too."""
+    """A short run on all pairs finds the model's weak spots, and transfer tries them on every image.
+
+    Where the spots are not shared, each image's three nearest pairs get a long run instead.
+    """
     state, active = pairs.state, len(pairs.state.active())
     every = Runs(pairs.columns(images, 0), pairs.from_random)
     pairs.run([every], _LONGER_STEPS, view=pairs.quick, softness=(0.5, 0.15))
-    if len(state.active()) >= 0.98 * active:
+    if pairs.transfer().to_all() or len(state.active()) >= 0.98 * active:
         return
     nearest = pairs.best[images].topk(min(3, pairs.best.shape[1])).indices + images[:, None] * pairs.best.shape[1]
     active = len(state.active())
@@ -88,7 +91,7 @@ def _run_every_pair(pairs: Pairs, images: Tensor) -> None:
         state.target.warn(
             "weak_search",
             "Images that seemed safe were broken by longer runs from other starts, so this figure may be a few points "
-            "too high. Report the worst case of apgd_t and of cascade with effort=thorough.",
+            "too high. Report the worst case of autoattack and of cascade with effort=thorough.",
         )
 
 

@@ -34,6 +34,7 @@ class SearchState(BestPoints):
             [success_margin(s, y[p], self.unit)[0] for s, p in zip(outputs, parts, strict=True)]
         ).float()
         self.margins = self.clean_margin.clone()
+        self.broken_by_transfer = 0  # images that were broken from another image's perturbation
 
     def __len__(self) -> int:
         return len(self.x)
@@ -48,6 +49,17 @@ class SearchState(BestPoints):
         if len(images):
             shift = (self.measure(images, self.x[images]) - self.clean_margin[images]).abs().max().item()
             self.stop_above = max(self.stop_above, min(3 * shift, 0.1 * self.unit))
+
+    def unbroken(self) -> Tensor:
+        return self.active()
+
+    def gains(self) -> Tensor:
+        return (self.margins - self.clean_margin).nan_to_num(0.0, 0.0, 0.0)
+
+    def sample(self, nearest: int, others: int) -> Tensor:
+        """So many of the nearest active images, and so many drawn at random."""
+        active = self.active()
+        return torch.cat([self.nearest(nearest), active[torch.randperm(len(active))[:others]]]).unique()
 
     def remaining(self) -> Tensor:
         """The margin that is left, divided by the margin gained so far. It is near 0 for an image almost broken."""

@@ -20,6 +20,7 @@ class StagedAttack(Attack):
     """Each stage attacks the images that the stages before it did not break."""
 
     citation = "Croce and Hein, ICML 2020"
+    version = 2
     pooled = True
     norms = ("linf", "l2", "l1")
     stages: ClassVar[tuple[StageName, ...]]

@@ -22,8 +22,8 @@ def unit(gradient: Tensor) -> Tensor:
 class Geometry(ABC):
     """One object serves one run on one batch."""
 
-    def __init__(self, x: Tensor) -> None:
-        self.low, self.high = -x, 1 - x
+    def __init__(self, x: Tensor, newton_steps: int = 3) -> None:
+        self.low, self.high, self.newton_steps = -x, 1 - x, newton_steps
 
     def farthest(self, gradient: Tensor) -> Tensor:
         """The move that takes every value as far along the gradient as it can go."""
@@ -45,7 +45,7 @@ class Geometry(ABC):
         """Newton's method for the multiple of `direction` that gains enough once it is clipped."""
         slopes, scale = direction * gradient, torch.zeros_like(gain)
         delta, end = torch.zeros_like(direction), self.farthest(gradient)
-        for _ in range(3):
+        for _ in range(self.newton_steps):
             scale = scale + (gain - dot(delta, gradient)) / dot(slopes, delta != end).clamp_min(TINY)
             delta = (direction * per_image(scale)).clamp_(self.low, self.high)
         return delta

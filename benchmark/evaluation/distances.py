@@ -20,11 +20,13 @@ from rvbench.records.distances import as_array, finite, median_fields
 from rvbench.records.schema import Json
 
 CHECKED_IMAGES, CHECKED_SHARE = 8, 0.8  # so many images are attacked at this share of their least distance
+CHECKED_OUTSIDE_LINF = 32  # there, cascade finds much by trying one image's perturbation on the others
 
 
 @dataclass(frozen=True)
 class MinimalDistance(Measure):
     kind = "distances"
+    version = 2
     expected_passes = STEPS
 
     norm: str
@@ -53,12 +55,14 @@ class MinimalDistance(Measure):
     def _check_against_cascade(self, target: Target, x: Tensor, y: Tensor, distances: Tensor) -> None:
         """A misleading gradient gives distances that are too large, which only another attack can show."""
         found = ((distances > 0) & distances.isfinite()).nonzero().flatten()
-        rows = found[distances[found].argsort(stable=True)][len(found) // 2 :][:CHECKED_IMAGES]
+        count = CHECKED_IMAGES if NORMS[self.norm].is_box else CHECKED_OUTSIDE_LINF
+        rows = found[distances[found].argsort(stable=True)][len(found) // 2 :][:count]
         if not len(rows):
             return
         radius = CHECKED_SHARE * float(distances[rows[0]])
         threat = Threat(self.norm, math.floor(radius) if self.norm == "l0" else radius)
         nearer = self._judged(target, propose("cascade", Cascade(), target, x[rows], y[rows], threat), x[rows], y[rows])
+        target.ledger.warnings.pop("weak_search", None)  # it is about cascade's own figure
         distances[rows] = distances[rows].minimum(nearer)
         if (broken := int(nearer.isfinite().sum())) >= 2:
             target.warn(
