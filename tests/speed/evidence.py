@@ -31,19 +31,7 @@ from rvbench.models.named import NamedModel, tensors_of
 from rvbench.models.robustbench_zoo import PREFIX, load_robustbench
 
 sys.path.insert(0, str(Path(__file__).parent))
-from evidence_page import PAGE, RECORDS, SEEDS, render
-
-# The name of a run: an attack and its settings.
-RUNS = {
-    "cascade": ("cascade", {}),
-    "thorough": ("cascade", {"effort": "thorough"}),
-    "mm3": ("minimum_margin", {}),
-    "mm9": ("minimum_margin", {"targets": 9}),
-    "mm+": ("minimum_margin", {"targets": 9, "steps": 100}),
-    "pf_a3 short": ("pf_a3", {"restarts": 1}),
-    "pf_a3": ("pf_a3", {}),
-    "mora": ("mora", {}),
-}
+from evidence_page import PAGE, RECORDS, RUNS, SEEDS, render
 
 
 def seconds(device):

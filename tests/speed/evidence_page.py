@@ -10,6 +10,17 @@ ROOT = Path(__file__).resolve().parents[2]
 RECORDS, PAGE = ROOT / "results/evidence", ROOT / "docs/evidence.md"
 TEMPLATE = Path(__file__).with_name("evidence_page.md")
 SEEDS = 0, 1, 2
+# The name of a run: an attack and its settings.
+RUNS = {
+    "cascade": ("cascade", {}),
+    "thorough": ("cascade", {"effort": "thorough"}),
+    "mm3": ("minimum_margin", {}),
+    "mm9": ("minimum_margin", {"targets": 9}),
+    "mm+": ("minimum_margin", {"targets": 9, "steps": 100}),
+    "pf_a3 short": ("pf_a3", {"restarts": 1}),
+    "pf_a3": ("pf_a3", {}),
+    "mora": ("mora", {}),
+}
 TITLES = {
     "cascade": "`cascade`",
     "thorough": "`cascade`, `effort=thorough`",
@@ -23,13 +34,13 @@ TITLES = {
 
 
 def read(folder):
-    """Runs of an older cascade say nothing about today's, so they are left out."""
+    """Runs of an older version of an attack say nothing about today's, so they are left out."""
     records = [json.loads(file.read_text()) for file in sorted(folder.glob("*.json"))]
     for record in records:
         record["runs"] = {
             key: run
             for key, run in record["runs"].items()
-            if not key.startswith(("cascade", "thorough")) or run["version"] == attacks["cascade"].version
+            if key.startswith("autoattack") or run["version"] == attacks[RUNS[key.partition("/")[0]][0]].version
         }
     measured = (record for record in records if run_of(record, "cascade"))
     return sorted(measured, key=lambda r: (bool(r.get("own")), bool(r["developed_on"]), r["name"]))
