@@ -9,7 +9,8 @@ from torch import Tensor
 
 from rvbench.attacks.ascent import input_gradient
 from rvbench.attacks.cascade.pairs import Pairs
-from rvbench.attacks.minimal_distance.geometry import L2, TINY
+from rvbench.attacks.minimal_distance.descent import Nearest
+from rvbench.attacks.minimal_distance.geometry import L2, TINY, dot
 from rvbench.core.norms import NORMS
 from rvbench.core.threat import per_image
 
@@ -39,19 +40,18 @@ def _run(pairs: Pairs, chosen: Tensor) -> None:
     state, images, length = pairs.state, chosen // pairs.wanted.shape[1], NORMS["l2"].length
     objective = pairs.view.objective(state.y[images], pairs.wanted.flatten()[chosen], state.unit)
     x = state.x[images]
-    points, nearest, distances = x, x, x.new_full((len(x),), torch.inf)
+    points, nearest = x, Nearest(x, state.y[images], "l2")
     for _ in range(_STEPS):
         gradient, current = input_gradient(objective, points)
         fooled = current.margin > state.stop_above
-        is_nearer = fooled & (length(points - x) < distances)
-        nearest, distances = points.where(per_image(is_nearer), nearest), length(points - x).where(is_nearer, distances)
+        nearest.offer(points, fooled)
         lead = current.loss.to(x) - 2 * state.stop_above
         step = _to_plane(points, gradient, lead)
-        direct = _to_plane(x, gradient, lead + (gradient * (x - points)).sum((1, 2, 3)))
+        direct = _to_plane(x, gradient, lead + dot(gradient, x - points))
         pull = (length(step) / (length(step) + length(direct)).clamp_min(TINY)).clamp(max=_MOST_PULL)
         moved = (points + _OVERSHOOT * step).lerp(x + _OVERSHOOT * direct, per_image(pull))
         points = x.lerp(points, _BACK).where(per_image(fooled), moved).clamp(0, 1)
-    inside = state.threat.project(nearest, around=x)
+    inside = state.threat.project(nearest.points, around=x)
     state.offer(images, inside, state.measure(images, inside))
 
 
