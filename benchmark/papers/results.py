@@ -5,7 +5,7 @@ settings, images or threat can fill it, however alike their names are.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import permutations
@@ -152,9 +152,12 @@ class Results:
         if first.kind == "detection":
             values = [_detection(record, first.figure) for record in records]
             return min(values, key=lambda value: np.inf if value.share is None else value.share)
-        worst = worst_case_run(self.archive.runs[_contest(records[0])])
+        # The same weights have several keys if a setting or the defense's version changed between the attacks.
+        keys = dict.fromkeys(record["provenance"]["model_key"] for record in records)
+        contest = _contest(records[0])[1:]
+        worst = worst_case_run([run for key in keys for run in self.archive.runs.get((key, *contest), ())])
         outcomes = Outcomes.from_json(worst["outcomes"]["robust"])
-        for run in self._on_fewer_images(records[0]):
+        for run in self._on_fewer_images(records[0], keys):
             rows = np.array(spaced_rows(run["n"], len(outcomes)))
             found = worst_case([outcomes[rows], Outcomes.from_json(run["outcomes"]["robust"])])
             outcomes = outcomes.replaced(rows, found)
@@ -174,11 +177,11 @@ class Results:
             texts += [each.text] * any(departs) + [each.otherwise] * (not all(departs))
         return list(filter(None, texts))
 
-    def _on_fewer_images(self, run: Json) -> list[Json]:
+    def _on_fewer_images(self, run: Json, model_keys: Container[str]) -> list[Json]:
         """This scale's costly attacks on the same model and threat, whose images are among those of `run`."""
 
         def subject(record: Json) -> tuple:
-            return record["provenance"]["model_key"], record["dataset"], record["norm"], record["eps"]
+            return record["provenance"]["model_key"] in model_keys, record["dataset"], record["norm"], record["eps"]
 
         return [other for other in self._runs if subject(other) == subject(run) and other["n"] < run["n"]]
 

@@ -11,6 +11,7 @@ from paper_stores import fill, first_right, stored_run, stored_transfer
 from scipy import stats
 
 from helpers import ROOT, SHARED, cli, refusal
+from rvbench.core.keys import digest
 from rvbench.papers.cells import CellSpec, Scale
 from rvbench.papers.claims import difference
 from rvbench.papers.experiment import chosen_exhibits, load_papers
@@ -243,6 +244,24 @@ def test_at_medium_a_costly_attack_lowers_the_worst_case_on_its_own_images(store
     )
     assert shown["paper's protocol", "PF-A3"]["scale"] == "profile medium, n = 256"
     assert [shown["paper's protocol", "A3"][name] for name in ("value", "command")] == ["not run", ""]
+
+
+@pytest.mark.parametrize(("profile", "pf_a3_images", "joined"), [("small", 512, "25.00"), ("medium", 256, "37.50")])
+@pytest.mark.parametrize("changed", ["model_key", "weights_sha256"])
+def test_a_worst_case_joins_the_attacks_on_the_same_weights_only(store, profile, pf_a3_images, joined, changed):
+    robust = {"cascade": first_right(256, 512), "a3": first_right(512, 512)}
+    robust["pf_a3"] = ~first_right(pf_a3_images // 4, pf_a3_images)
+    fill(store, "mae", "Table 4b", lambda job: robust[job.attack], profile=profile, n=512)
+    runs = {fingerprint(run): run for run in store.all("runs")}
+    for entry in list(store.all("papers")):
+        if "record" in entry and entry["job"]["attack"] == "pf_a3":
+            run = runs[entry["record"]]
+            store.path("runs", digest(run)).unlink(missing_ok=True)
+            run["provenance"][changed] += "0"
+            store.write("runs", digest(run), run)
+            store.write("papers", entry["key"], entry | {"record": fingerprint(run)})
+    worst = values("worst case", "mae", "--table", "4b")["w/ AE", "Worst case"]
+    assert worst == (joined if changed == "model_key" else "not run")
 
 
 def test_the_worst_case_of_transfer_counts_the_attacks_of_other_tables_on_the_same_members(store):
