@@ -1,14 +1,13 @@
 """Signs that a paper's method had something to act on, measured on its trained weights."""
 
-import copy
+import statistics
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from rvbench.core.fingerprint import tensor_digest
 from rvbench.core.seeds import seeded
-from rvbench.defenses.ensembles.acn import ACN, ProjectedEnsemble
+from rvbench.defenses.ensembles.acn import ACN
 from rvbench.defenses.mae.evidence import evidence
 from rvbench.defenses.mae.model import ProbedEnsemble
 from rvbench.defenses.recipes import Trained
@@ -44,23 +43,15 @@ def _of_masked_ensemble(paper_run: PaperRun, job: CellSpec, trained: Any) -> Jso
 
 
 def _of_acn(paper_run: PaperRun, job: CellSpec, trained: Trained) -> Json:
-    defense, model = trained.defense, copy.deepcopy(trained.model).train().requires_grad_(True)
-    assert isinstance(defense, ACN) and isinstance(model, ProjectedEnsemble)
+    defense = trained.defense
+    assert isinstance(defense, ACN)
     training, _ = hold_out(paper_run.recipe(job).training_images(), defense.validation_size)
     rows = torch.arange(min(defense.train_size or len(training), len(training), BATCHES * defense.batch_size))
-    measured = []
-    for part in rows.split(defense.batch_size)[: max(1, len(rows) // defense.batch_size)]:
-        classification, _, diversity = defense.losses(model, Batch(*training[part], 0, 0, 1, 1.0, 0.0))
-        norms = [_gradient_norm(loss, model.members) for loss in (classification, defense.diversity_weight * diversity)]
-        measured.append([classification.item(), *norms])
-    loss, of_classification, of_diversity = torch.tensor(measured).mean(0).tolist()
+    parts = rows.split(defense.batch_size)[: max(1, len(rows) // defense.batch_size)]
+    measured = [defense.gradient_norms(trained.model, Batch(*training[part], 0, 0, 1, 1.0, 0.0)) for part in parts]
+    loss, of_classification, of_diversity = torch.stack(measured).mean(0).tolist()
     signs = {"classification_loss": loss, "gradient_ratio": of_diversity / max(of_classification, 1e-12)}
     return signs | _logged_losses(trained.description["history"], defense.keep_best)
-
-
-def _gradient_norm(loss: Tensor, module: nn.Module) -> float:
-    gradients = torch.autograd.grad(loss, list(module.parameters()), retain_graph=True, materialize_grads=True)
-    return torch.stack([each.norm() for each in gradients]).norm().item()
 
 
 def _logged_losses(history: list[Json], keep_best: bool) -> Json:
@@ -70,7 +61,10 @@ def _logged_losses(history: list[Json], keep_best: bool) -> Json:
     curves = {name: [entry[name] for entry in history] for name in ("epoch", "classification_loss", "contrastive_loss")}
     candidates = [entry for entry in history if keep_best and "validation" in entry]
     kept = max(reversed(candidates), key=lambda entry: entry["validation"], default=history[-1])["epoch"]
-    # A rise after the epoch that was kept says nothing about these weights.
-    until_kept = torch.tensor([entry["contrastive_loss"] for entry in history if entry["epoch"] <= kept])
-    tenths = [part.mean().item() for part in until_kept.chunk(10)]
-    return {"contrastive_rise": tenths[-1] - min(tenths), "kept_epoch": kept, "curves": curves}
+    # What happened after the epoch that was kept says nothing about these weights.
+    until_kept = [entry for entry in history if entry["epoch"] <= kept]
+    tenths = [part.mean().item() for part in torch.tensor([each["contrastive_loss"] for each in until_kept]).chunk(10)]
+    signs = {"contrastive_rise": tenths[-1] - min(tenths), "kept_epoch": kept, "curves": curves}
+    # The kept weights can lie inside a spike of L_c, so the ratio during training replaces theirs where it was logged.
+    ratios = [entry["gradient_ratio"] for entry in until_kept if "gradient_ratio" in entry]
+    return signs | ({"gradient_ratio": statistics.median(ratios)} if len(ratios) == len(until_kept) else {})

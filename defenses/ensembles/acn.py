@@ -1,6 +1,8 @@
 """Adversarial Contrastive Network ensembles."""
 
+import copy
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -8,14 +10,15 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from rvbench.core.distributed import gathered
+from rvbench.core.distributed import gathered, processes
 from rvbench.core.method import Profiles
 from rvbench.core.model import Ensemble
+from rvbench.core.seeds import seeded
 from rvbench.defenses.base import defenses
 from rvbench.defenses.ensembles.vanilla import AdversarialVanilla, Vanilla, classification_loss
 from rvbench.defenses.networks import network
 from rvbench.defenses.networks.layers import Network, Task
-from rvbench.defenses.training.stage import Batch
+from rvbench.defenses.training.stage import Batch, Stage
 
 
 class ProjectedEnsemble(Ensemble):
@@ -57,6 +60,11 @@ def diversity_loss(latents: Tensor, y: Tensor) -> Tensor:
     return _mean_over(positives, cosines)
 
 
+def _gradient_norm(loss: Tensor, module: nn.Module) -> Tensor:
+    gradients = torch.autograd.grad(loss, list(module.parameters()), retain_graph=True, materialize_grads=True)
+    return torch.stack([each.norm() for each in gradients]).norm()
+
+
 @defenses.register("acn")
 class ACN(Vanilla):
     """An ensemble whose members learn features that a contrastive projector cannot align."""
@@ -95,6 +103,24 @@ class ACN(Vanilla):
         classification, contrastive, diversity = self.losses(model, batch)
         batch.logged.update(classification_loss=classification, contrastive_loss=contrastive, diversity_loss=diversity)
         return classification + contrastive + self.diversity_weight * diversity
+
+    def gradient_norms(self, model: nn.Module, batch: Batch) -> Tensor:
+        """L_c, and the norms of the members' gradients of L_c and of lambda L_div. A copy spares batch norm's means."""
+        assert isinstance(model, ProjectedEnsemble)
+        model = copy.deepcopy(model).train().requires_grad_(True)
+        classification, _, diversity = self.losses(model, batch)
+        norms = [_gradient_norm(loss, model.members) for loss in (classification, self.diversity_weight * diversity)]
+        return torch.stack([classification.detach(), *norms])
+
+    def stage(self, model: nn.Module) -> Stage:
+        def log_gradient_ratio(batch: Batch) -> None:
+            if batch.step + 1 == batch.steps:
+                with seeded("gradient ratio"):
+                    _, of_classification, of_diversity = self.gradient_norms(model, batch)
+                batch.logged["gradient_ratio"] = of_diversity / of_classification.clamp_min(1e-12)
+
+        # A stage with a hook cannot be divided among processes.
+        return replace(super().stage(model), before_step=log_gradient_ratio if processes() == 1 else None)
 
 
 @defenses.register("acn_advt")

@@ -5,6 +5,7 @@ import io
 import math
 import pickle
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -199,10 +200,10 @@ class Trainer:
             self.model.load_state_dict(position.best_weights)
 
     def _run_epoch(self, stage: Stage, optimizer: torch.optim.Optimizer, bar: tqdm) -> dict[str, float]:
-        """The means of the loss and of all that it logs."""
+        """The means of the loss, and of each logged value over the steps that log it."""
         order = self._order(stage).to(self.device)
         steps, total = self._steps(stage), torch.zeros((), device=self.device)
-        logged: dict[str, Tensor] = {}
+        logged: dict[str, list[Tensor]] = defaultdict(list)
         # All processes draw the same order, but each must draw its own augmentation, masks and random starts.
         key = self.defense.train_seed, stage.name, self.position.epoch, rank()
         with seeded("process", *key) if rank() else nullcontext():
@@ -210,13 +211,15 @@ class Trainer:
                 rows = order[step * stage.batch_size : (step + 1) * stage.batch_size].chunk(processes())[rank()]
                 batch = self.batch(stage, rows, self.position.epoch, step)
                 total += self.step(stage, optimizer, batch)
-                logged |= {name: logged.get(name, 0) + value.detach().float() for name, value in batch.logged.items()}
+                for name, value in batch.logged.items():
+                    logged[name].append(value.detach())
                 bar.update()
                 if self.device.type == "cpu":  # elsewhere, reading a value would stall the queue of kernels
                     self._require_finite(stage, averaged(total))
         total = averaged(total)
         self._require_finite(stage, total + sum(weights.detach().sum() for weights in stage.trains.parameters()))
-        return {"loss": total.item() / steps} | {name: averaged(each).item() / steps for name, each in logged.items()}
+        means = {name: averaged(torch.stack(values).float().mean()).item() for name, values in logged.items()}
+        return {"loss": total.item() / steps} | means
 
     def _require_finite(self, stage: Stage, value: Tensor) -> None:
         if not value.isfinite():

@@ -15,6 +15,7 @@ from rvbench.core.model import Ensemble
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 from rvbench.data import as_images, datasets, open_dataset
+from rvbench.defenses.weight_files import read_weights
 from rvbench.papers.experiment import load_papers
 from rvbench.records.store import Store
 from rvbench.reports import paper_figures
@@ -103,6 +104,8 @@ def test_acn_is_told_apart_from_masking_and_its_losses_are_drawn(toy, tmp_path, 
     assert {run["source"] for run in store.all("runs")} == {None, "acn with mean logits"}
     (signs,) = [entry["observed"] for entry in store.all("papers") if "observed" in entry]
     assert signs["gradient_ratio"] > 0 and signs["curves"]["epoch"] == [1, 2]
+    (weights,) = (tmp_path / "cache/weights").glob("acn-*.safetensors")
+    assert all(epoch["gradient_ratio"] > 0 for epoch in read_weights(weights)[1]["history"])
     assert {run["provenance"]["weights_sha256"] for run in store.all("runs")} == {signs["weights_sha256"]}
     assert all(
         each["provenance"]["weights_sha256"] == signs["member_weights_sha256"] for each in store.all("transfers")
@@ -129,6 +132,16 @@ def test_the_rise_of_the_contrastive_loss_ends_at_the_epoch_that_was_kept(scores
     ]
     signs = _logged_losses(history, keep_best)
     assert (signs["kept_epoch"], signs["contrastive_rise"]) == (epoch, rise)
+
+
+def test_the_ratio_of_gradients_is_the_median_of_training_up_to_the_kept_epoch():
+    history = [
+        {"epoch": number, "classification_loss": 0, "contrastive_loss": 0.0, "validation": score, "gradient_ratio": r}
+        for number, (r, score) in enumerate(zip([3.0, 2.0, 0.004, 9.0, 9.0], [0, 0, 1, 0, 0], strict=True), 1)
+    ]
+    assert _logged_losses(history, keep_best=True)["gradient_ratio"] == 2
+    del history[0]["gradient_ratio"]  # as after resuming from an older checkpoint
+    assert "gradient_ratio" not in _logged_losses(history, keep_best=True)
 
 
 def test_the_controls_do_not_depend_on_confidence():
