@@ -32,11 +32,12 @@ def activity(paper_run: PaperRun, job: CellSpec) -> Json:
 
 @torch.no_grad()
 def _of_masked_ensemble(paper_run: PaperRun, job: CellSpec, trained: Any) -> Json:
-    model, defense, images = trained.model, trained.defense, paper_run.conditions(job).images
+    defense, conditions = trained.defense, paper_run.conditions(job)
+    model, images = trained.model.to(conditions.device), conditions.images
     classifier = ProbedEnsemble(model).eval() if model.probe else model
     parts = [
         evidence(model, classifier, defense.pretraining_pairs(model, x, y), y, defense.threat)
-        for x, y in (images[rows] for rows in images.slices(256))
+        for x, y in ((part.to(conditions.device) for part in images[rows]) for rows in images.slices(256))
     ]
     means = {name: torch.cat([part[name] for part in parts]).float().mean().item() for name in parts[0]}
     return means | {"fooling": means["noisy_accuracy"] - means["adversarial_accuracy"], "n": len(images)}
