@@ -1,9 +1,11 @@
 """The committed tables are what the committed records render to, and they show what each method is for."""
 
 import csv
+import re
 import shutil
 from dataclasses import replace
 from itertools import product
+from statistics import mean
 
 import pytest
 import torch
@@ -164,13 +166,18 @@ def test_the_reports_table_of_acn_at_medium_is_its_records():
     cells = {(cell.row, cell.column): cell for table in tables for cell in table}
     section = REPORT.split("## ACN at the `medium` profile")[1].split("\n## ")[0]
     lines = [line for line in section.splitlines() if line.startswith("| ")][1:]
-    assert len(lines) == 8
+    assert len(lines) == 9
+
+    def value(method, seed, label):
+        cell = cells[f"{method}, seed {seed}", re.sub("[Ww]orst case at", "PGD", label)]
+        return results.worst_case([cell]) if "worst" in label.lower() else results.under_protocol(cell.spec)
+
     for line in lines:
         label = line.split(" | ")[0][2:]
-        pair = [cells[f"{name}, seed 0", label.replace("Worst case at", "PGD")] for name in ("Vanilla", "ACN")]
-        plain, acn = (results.worst_case([c]) if "Worst" in label else results.under_protocol(c.spec) for c in pair)
-        gap = percent(*difference([(acn, plain)]))
-        assert line == row(label, f"{100 * plain.share:.1f}", f"{100 * acn.share:.1f}", gap)
+        pairs = [(value("ACN", seed, label), value("Vanilla", seed, label)) for seed in range(3)]
+        acn, plain = (f"{100 * mean(each.share for each in side):.1f}" for side in zip(*pairs, strict=True))
+        by_seed = ", ".join(f"{100 * (first.share - second.share):.1f}" for first, second in pairs)
+        assert line == row(label, plain, acn, by_seed, percent(*difference(pairs)))
 
 
 @pytest.mark.skipif(not DEBIAN.is_dir(), reason="needs fashion-mnist")

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,6 +21,15 @@ def trainer_of(defense, folder):
     generator = torch.Generator().manual_seed(0)
     images = Split(torch.rand(40, 1, 8, 8, generator=generator), torch.arange(40) % 4)
     return Trainer(defense, Task(1, 8, 8, 4), images, folder, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("name", ["acn", "acn_advt"])
+def test_logging_the_ratio_of_gradients_leaves_the_weights_alone(name, tmp_path):
+    defense = defenses[name].create("quick", epochs=2, batch_size=8, validation_size=8)
+    logging, silent = (trainer_of(defense, tmp_path / folder) for folder in "ab")
+    silent.stages = [replace(stage, before_step=None) for stage in silent.stages]
+    torch.testing.assert_close(logging.train().state_dict(), silent.train().state_dict(), rtol=0, atol=0)
+    assert all(epoch["gradient_ratio"] > 0 for epoch in logging.position.history)
 
 
 def test_augmentation_is_a_shift_or_mirror_of_each_image():
