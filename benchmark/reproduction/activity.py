@@ -1,4 +1,4 @@
-"""Signs that a paper's method had something to act on, measured on its trained weights."""
+"""Signs that a paper's method had something to act on, from its trained weights and their history."""
 
 import statistics
 from typing import Any
@@ -35,10 +35,10 @@ def _of_masked_ensemble(paper_run: PaperRun, job: CellSpec, trained: Any) -> Jso
     defense, conditions = trained.defense, paper_run.conditions(job)
     model, images = trained.model.to(conditions.device), conditions.images
     classifier = ProbedEnsemble(model).eval() if model.probe else model
-    parts = [
-        evidence(model, classifier, defense.pretraining_pairs(model, x, y), y, defense.threat)
-        for x, y in ((part.to(conditions.device) for part in images[rows]) for rows in images.slices(256))
-    ]
+    parts = []
+    for rows in images.slices(256):
+        x, y = (tensor.to(conditions.device) for tensor in images[rows])
+        parts.append(evidence(model, classifier, defense.pretraining_pairs(model, x, y), y, defense.threat))
     means = {name: torch.cat([part[name] for part in parts]).float().mean().item() for name in parts[0]}
     return means | {"fooling": means["noisy_accuracy"] - means["adversarial_accuracy"], "n": len(images)}
 
