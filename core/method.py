@@ -89,6 +89,11 @@ class Method:
     def changes_from(self, other: "Method") -> dict[str, Any]:
         return {name: value for name, value in self.settings().items() if value != getattr(other, name)}
 
+    def require_shares(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) >= 1:
+                raise UserError(f"The setting {name} is a share and must be below 1, not {getattr(self, name)}.")
+
     def require_positive(self, *names: str) -> None:
         for name in names:
             if getattr(self, name) <= 0:

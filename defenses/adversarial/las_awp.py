@@ -1,7 +1,7 @@
 import copy
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,7 @@ class LearnedStrategyTraining(AdversarialTraining):
     citation = "Jia et al., CVPR 2022; weight perturbation from Wu, Xia and Wang, NeurIPS 2020"
 
     gamma: float = 0.01  # length of the weight perturbation, relative to each tensor
+    awp_warmup: float = 0.0  # share of training before the weight perturbation starts
     min_attack_steps: int = 8
     max_attack_steps: int = 16
     strategy: Literal["learned", "uniform"] = "learned"
@@ -39,21 +40,28 @@ class LearnedStrategyTraining(AdversarialTraining):
     robust_reward: float = 1.0  # weights of the two accuracies after a trial step
     clean_reward: float = 1.0
 
+    added_settings = ("awp_warmup",)
     profiles: ClassVar[Profiles] = {
         "quick": {"min_attack_steps": 1, "max_attack_steps": 3, "strategy_arch": "resnet_mini", "strategy_every": 40},
         "small": {"min_attack_steps": 2, "max_attack_steps": 4, "strategy_arch": "resnet_mini", "strategy_every": 40}
         | {"epochs": 5},
-        "medium": {"epochs": 6},
+        # A pretrained ViT is far more sensitive to its weights, and collapses to chance under the usual gamma.
+        "medium": {"epochs": 6, "gamma": 0.001, "awp_warmup": 0.3},
     }
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive("min_attack_steps", "strategy_every")
+        self.require_shares("awp_warmup")
         if self.min_attack_steps > self.max_attack_steps:
             raise UserError(
                 f"The setting min_attack_steps ({self.min_attack_steps}) is above max_attack_steps "
                 f"({self.max_attack_steps}). Change one of the two."
             )
+
+    def at(self, batch: Batch) -> Self:
+        reached = super().at(batch)
+        return reached if batch.progress >= self.awp_warmup else replace(reached, gamma=0.0)
 
     def stages(self, model: nn.Module, context: TrainingContext) -> list[Stage]:
         options = (RADII, STEP_SIZES, range(self.min_attack_steps, self.max_attack_steps + 1))

@@ -67,11 +67,6 @@ class GuidedDetection(Defense):
         if self.batch_size < 2:
             raise UserError("The setting batch_size must be at least 2: the contrastive losses compare images.")
 
-    def require_shares(self, *names: str) -> None:
-        for name in names:
-            if getattr(self, name) >= 1:
-                raise UserError(f"The setting {name} is a share and must be below 1, not {getattr(self, name)}.")
-
     def build_detector(self, task: Task) -> DetectorNetwork:
         return DetectorNetwork(
             task,

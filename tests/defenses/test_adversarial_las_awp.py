@@ -124,6 +124,16 @@ def test_a_strategy_update_leaves_the_classifier_untouched():
     assert all(w.grad is None and w.requires_grad for w in model.parameters())
 
 
+def test_the_weights_are_perturbed_only_once_the_warm_up_is_over():
+    model, x, y, _ = problem("vit_mini")
+
+    def halfway_loss(**settings):
+        torch.manual_seed(0)
+        return stage_of(model, strategy="uniform", **settings).loss(batch_of(x, y))
+
+    assert halfway_loss(gamma=0.0) == halfway_loss(awp_warmup=0.6) < halfway_loss(awp_warmup=0.5) == halfway_loss()
+
+
 def test_the_strategy_learns_once_every_so_many_batches_across_epochs():
     model, x, y = linear_problem(n=8)
     stage, changed = stage_of(model, strategy_every=2), []

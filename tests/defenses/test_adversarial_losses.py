@@ -114,6 +114,7 @@ def test_eat_leaves_a_fixed_source_as_it_was():
         ("sub_at", "dimensions", 0, "dimensions"),
         ("sub_at", "snapshots_per_epoch", 0, "snapshots_per_epoch"),
         ("las_awp", "strategy_every", 0, "strategy_every"),
+        ("las_awp", "awp_warmup", 1, "awp_warmup"),
         ("las_awp", "min_attack_steps", 17, "above max_attack_steps"),
         ("eat", "source_archs", "resnet8,vit_huge", "vit_huge"),
         ("eat", "source_archs", "", "arch"),
