@@ -4,6 +4,7 @@ import csv
 import re
 import shutil
 from dataclasses import replace
+from functools import cache
 from itertools import product
 from statistics import mean
 
@@ -29,6 +30,7 @@ BOARD = RESULTS / "quick"
 REPORT = (RESULTS / "README.md").read_text()
 FULL_DATA = {"cifar10": SHARED / "data", "fashion-mnist": DEBIAN}
 MAE_PAPERS_MODELS = "mae_ens", "pgd_at", "trades", "fat", "sub_at", "las_awp", "standard"
+MEDIUM_MODELS = "pgd_at", "trades", "fat", "sub_at", "mae_ens"
 
 
 def test_the_leaderboard_is_rendered_from_its_records():
@@ -136,9 +138,14 @@ def test_the_reports_fine_tuning_variants_are_their_records():
         assert row(changes or "None", *figures) in REPORT
 
 
+@cache
+def at_medium(name):
+    (paper,) = load_papers(name)
+    return paper, Results(Archive(Store(RESULTS)), paper, paper.scale("medium"))
+
+
 def headline_row(name):
-    (paper,) = load_papers("mae")
-    results = Results(Archive(Store(RESULTS)), paper, paper.scale("medium"))
+    paper, results = at_medium("mae")
     cells = paper.exhibits["Table 2"].cells(results.scale)
     specs = {cell.column: cell.spec for cell in cells if cell.spec.defense == name}
     clean, attacked = specs["Standard"], specs["PF-A3 8/255"]
@@ -152,6 +159,18 @@ def test_the_headline_table_is_its_records():
     assert shown == [headline_row("fat"), headline_row("mae_ens")]
 
 
+@pytest.mark.parametrize("name", MEDIUM_MODELS)
+def test_the_reports_table_of_models_at_medium_is_its_records(name):
+    assert headline_row(name) in REPORT
+
+
+def test_the_reports_ways_of_scoring_are_their_records():
+    paper, results = at_medium("mae")
+    cells = paper.exhibits["Table scoring"].cells(results.scale)
+    values = {cell.row: results.under_protocol(cell.spec) for cell in cells}
+    assert "\n".join(row(way, str(v.n), percent(v.share, v.interval)) for way, v in values.items()) in REPORT
+
+
 @pytest.mark.parametrize(("label", "model"), [("Without diversity", "baseline"), ("DVERGE", "dverge")])
 def test_the_reports_control_of_transfer_is_its_records(label, model):
     records = {r["attack"]: r for r in Store(RESULTS / "control").all("transfers") if r["ensemble"].endswith(model)}
@@ -160,8 +179,7 @@ def test_the_reports_control_of_transfer_is_its_records(label, model):
 
 
 def test_the_reports_table_of_acn_at_medium_is_its_records():
-    (paper,) = load_papers("acn")
-    results = Results(Archive(Store(RESULTS)), paper, paper.scale("medium"))
+    paper, results = at_medium("acn")
     tables = (paper.exhibits[f"Table {name}"].cells(results.scale) for name in ("seeds", "masking"))
     cells = {(cell.row, cell.column): cell for table in tables for cell in table}
     section = REPORT.split("## ACN at the `medium` profile")[1].split("\n## ")[0]
