@@ -65,7 +65,7 @@ def _points(axes: Axes, places: np.ndarray, values: Sequence[Value | None], **st
 
 def _label(axes: Axes, names: Sequence[str], title: str) -> None:
     axes.set_xticks(range(len(names)), names, fontsize=8)
-    axes.set(xlim=(-0.5, len(names) - 0.5), ylim=(0, None))
+    axes.set(xlim=(-0.5, len(names) - 0.5), ylim=(0, 1.02 * axes.get_ylim()[1]))  # room for a marker at the top
     axes.set_title(title, fontsize=9)
     axes.grid(alpha=0.3, axis="y")
 
