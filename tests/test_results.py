@@ -30,7 +30,7 @@ BOARD = RESULTS / "quick"
 REPORT = (RESULTS / "README.md").read_text()
 FULL_DATA = {"cifar10": SHARED / "data", "fashion-mnist": DEBIAN}
 MAE_PAPERS_MODELS = "mae_ens", "pgd_at", "trades", "fat", "sub_at", "las_awp", "standard"
-MEDIUM_MODELS = "pgd_at", "trades", "fat", "sub_at", "mae_ens"
+MEDIUM_MODELS = "pgd_at", "trades", "fat", "sub_at", "las_awp", "mae_ens"
 
 
 def test_the_leaderboard_is_rendered_from_its_records():
@@ -164,6 +164,16 @@ def test_the_reports_table_of_models_at_medium_is_its_records(name):
     assert headline_row(name) in REPORT
 
 
+@pytest.mark.parametrize("change", [(), (("fusion", "average"),), (("mask_ratio", 0.6),), (("mask_ratio", 0.8),)])
+def test_the_reports_ablations_at_medium_are_their_records(change):
+    paper, results = at_medium("mae")
+    cells = (cell for name in ("Table 4b", "Figure 6") for cell in paper.exhibits[name].cells(results.scale))
+    specs = {cell.column: cell.spec for cell in cells if cell.spec.settings == change}
+    values = map(results.under_protocol, (specs["Standard"], specs["PF-A3"].strongest))
+    label = ", ".join(f"`{key}={value}`" for key, value in change) or "None"
+    assert row(label, *(percent(value.share, value.interval) for value in values)) in REPORT
+
+
 def test_the_reports_ways_of_scoring_are_their_records():
     paper, results = at_medium("mae")
     cells = paper.exhibits["Table scoring"].cells(results.scale)
@@ -210,7 +220,8 @@ def test_the_records_of_medium_are_of_todays_recipes():
     runs = [
         run for run in Store(RESULTS).all("runs") if run["profile"] == "medium" and run["defense"] in defenses.names()
     ]
-    assert {run["defense"] for run in runs} >= {"fat", "mae_ens", "acn", "vanilla"}
+    assert {run["defense"] for run in runs} >= {*MEDIUM_MODELS, "acn", "vanilla"}
+    assert min(run["clean_accuracy"] for run in runs) > 0.4  # no recipe collapses to near chance
     for run in runs:
         family = "fashion" if run["dataset"] == "fashion-mnist" else ""
         settings = defenses[run["defense"]].create("medium", family, **run["defense_changes"]).keyed_settings()
