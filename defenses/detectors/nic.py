@@ -135,8 +135,7 @@ class NIC(Detector):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive("pool_grid", "dimensions", "nu")
-        if self.nu >= 1:
-            raise UserError(f"The setting nu is a share and must be below 1, not {self.nu}.")
+        self.require_shares("nu")
 
     def objection(self, classifier: nn.Module) -> str | None:
         return unless_single_network(classifier, "reads the layers of")
