@@ -25,6 +25,7 @@ from rvbench.reports.paper_pictures import (
 )
 from rvbench.reports.paper_tables import scale_label
 from rvbench.reports.plot_style import plain, save_figure
+from rvbench.reports.tables import percent
 
 VALIDATION_IMAGES = 1000  # of a history that was stored without its own count
 
@@ -184,9 +185,11 @@ def transfer(figure: Figure, results: Results, exhibit: Exhibit, observed: Obser
         axes.plot(
             np.repeat(places - 0.15, pairs.shape[1]), pairs.ravel(), "_", color="grey", label="one pair of members"
         )
-        _points(axes, places, list(map(results.under_protocol, specs)), ls="", label="measured mean, 95% interval")
-        for place, mean in zip(places, pairs.mean(1), strict=True):
-            axes.annotate(f"{mean:.1f}", (place + 0.08, mean), va="center", fontsize=8, color="C0")
+        means = list(map(results.under_protocol, specs))  # the table's own, since another sum can round the other way
+        _points(axes, places, means, ls="", label="measured mean, 95% interval")
+        for place, mean in zip(places, means, strict=True):
+            assert mean and mean.share is not None
+            axes.annotate(percent(mean.share), (place + 0.08, 100 * mean.share), va="center", fontsize=8, color="C0")
         if printed := [
             (place, share) for place, spec in enumerate(specs) if (share := results.paper.published_by_spec.get(spec))
         ]:
