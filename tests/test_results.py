@@ -22,6 +22,7 @@ from rvbench.papers.claims import difference
 from rvbench.papers.experiment import load_papers
 from rvbench.papers.results import Archive, Results
 from rvbench.records.store import Store
+from rvbench.reports import paper_figures
 from rvbench.reports.papers import FORMATS
 from rvbench.reports.tables import percent
 
@@ -188,30 +189,68 @@ def test_the_reports_control_of_transfer_is_its_records(label, model):
     assert row(label, *figures) in REPORT
 
 
+def table_lines(heading):
+    section = REPORT.split(f"\n{heading}\n")[1].split("\n#")[0]
+    return [line for line in section.splitlines() if line.startswith("| ")][1:]
+
+
+def attack_column(label):
+    return re.sub("[Ww]orst case at", "PGD", label)
+
+
+def acn_value(cells, row_name, label):
+    _, results = at_medium("acn")
+    cell = cells[row_name, attack_column(label)]
+    return results.worst_case([cell]) if "worst" in label.lower() else results.under_protocol(cell.spec)
+
+
 def test_the_reports_table_of_acn_at_medium_is_its_records():
     paper, results = at_medium("acn")
     tables = (paper.exhibits[f"Table {name}"].cells(results.scale) for name in ("seeds", "masking"))
     cells = {(cell.row, cell.column): cell for table in tables for cell in table}
-    section = REPORT.split("## ACN at the `medium` profile")[1].split("\n## ")[0]
-    lines = [line for line in section.splitlines() if line.startswith("| ")][1:]
+    lines = table_lines("### ACN on Fashion-MNIST")
     assert len(lines) == 9
-
-    def value(method, seed, label):
-        cell = cells[f"{method}, seed {seed}", re.sub("[Ww]orst case at", "PGD", label)]
-        return results.worst_case([cell]) if "worst" in label.lower() else results.under_protocol(cell.spec)
-
     for line in lines:
         label = line.split(" | ")[0][2:]
-        pairs = [(value("ACN", seed, label), value("Vanilla", seed, label)) for seed in range(3)]
+        pairs = [[acn_value(cells, f"{name}, seed {seed}", label) for name in ("ACN", "Vanilla")] for seed in range(3)]
         acn, plain = (f"{100 * mean(each.share for each in side):.1f}" for side in zip(*pairs, strict=True))
         by_seed = ", ".join(f"{100 * (first.share - second.share):.1f}" for first, second in pairs)
         assert line == row(label, plain, acn, by_seed, percent(*difference(pairs)))
 
 
-@pytest.mark.skipif(not DEBIAN.is_dir(), reason="needs fashion-mnist")
-@pytest.mark.parametrize("name", ["acn", "vanilla"])
-def test_the_shipped_medium_weights_are_those_of_the_tables(name):
-    model = load_defense(name, dataset="fashion-mnist", data_dir=DEBIAN, profile="medium", no_train=True)
+def test_the_reports_table_of_acn_on_cifar10_at_medium_is_its_records():
+    paper, results = at_medium("acn")
+    tables = (paper.exhibits[f"Table {name}-cifar10"].cells(results.scale) for name in ("seeds", "masking"))
+    cells = {(cell.row, cell.column): cell for table in tables for cell in table}
+    lines = table_lines("### ACN on CIFAR-10")
+    assert len(lines) == 8
+    for line in lines:
+        label = line.split(" | ")[0][2:]
+        pair = [acn_value(cells, f"{method}, seed 0", label) for method in ("Vanilla", "ACN")]
+        specs = [cells[f"{method}, seed 0", attack_column(label)].spec for method in ("Vanilla", "ACN")]
+        specs = [replace(spec, settings=(), kind=spec.kind.removeprefix("all_")) for spec in specs]
+        printed = [str(paper.published_by_spec.get(spec, "")) if "orst" not in label else "" for spec in specs]
+        assert line == row(label, *(percent(each.share, each.interval) for each in pair), *printed)
+
+
+def test_the_figure_of_transfer_prints_the_figures_of_the_table(monkeypatch, tmp_path):
+    """One mean is 39.85, which rounds either way by the order in which it is summed."""
+    paper, results = at_medium("acn")
+    drawn = []
+    monkeypatch.setattr(paper_figures, "save_figure", lambda figure, path: drawn.extend(figure.axes))
+    paper_figures.draw(results, paper.exhibits["Figure transfer"], tmp_path / "transfer.png")
+    cells = paper.exhibits["Table 5"].cells(results.scale)
+    assert {axes.get_title(): [text.get_text() for text in axes.texts] for axes in drawn} == {
+        name: [percent(results.under_protocol(cell.spec).share) for cell in cells if cell.column == name]
+        for name in ("FGSM", "PGD")
+    }
+
+
+@pytest.mark.parametrize(("dataset", "name"), list(product(FULL_DATA, ["acn", "vanilla"])))
+def test_the_shipped_medium_weights_are_those_of_the_tables(dataset, name):
+    if not FULL_DATA[dataset].is_dir():
+        pytest.skip(f"needs {dataset}")
+    model = load_defense(name, dataset=dataset, data_dir=FULL_DATA[dataset], profile="medium", no_train=True)
     runs = [run for run in Store(RESULTS).all("runs") if (run["defense"], run["profile"]) == (name, "medium")]
     assert tensor_digest(tensors_of(model)) in {run["provenance"]["weights_sha256"] for run in runs}
 
