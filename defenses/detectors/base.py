@@ -50,8 +50,7 @@ class Detector(Method):
 
     def __post_init__(self) -> None:
         self.require_positive("false_positive_rate", "validation_size")
-        if self.false_positive_rate >= 1:
-            raise UserError(f"The setting false_positive_rate is a share below 1, not {self.false_positive_rate}.")
+        self.require_shares("false_positive_rate")
 
     def objection(self, classifier: nn.Module) -> str | None:
         """Why the method cannot guard this classifier, if it cannot."""

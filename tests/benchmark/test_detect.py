@@ -145,7 +145,7 @@ def test_mae_det_guards_a_randomised_defense(without_cascade):
         (("--detector", "nic", "--defense", "vanilla"), "nic cannot guard vanilla: it reads the layers of a single"),
         (("--detector", "odds", "--defense", "mae_ens"), "odds cannot guard mae_ens"),
         (("--detector", "jtla"), "no weights of jtla"),
-        (("--detector", "odds", "--set", "false_positive_rate=5"), "a share below 1"),
+        (("--detector", "odds", "--set", "false_positive_rate=5"), "a share and must be below 1"),
         (("--detector", "odds", "--set", "false_positive_rate=1e-4"), "needs 9999 held-out images"),
     ],
 )
