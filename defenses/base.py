@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rvbench.attacks.base import Attack
-from rvbench.core.errors import UserError
 from rvbench.core.method import Method, Profiles
 from rvbench.core.model import eval_mode, frozen
 from rvbench.core.radius import parse_eps
@@ -37,7 +36,8 @@ class Defense(Method):
 
     def __post_init__(self) -> None:
         counts = ("epochs", "batch_size", "validation_size", "validate_every", "lr")
-        self.require_positive(*(name for name in self.setting_names() if name.endswith(counts)))
+        counted = (name for name in self.setting_names() if name.endswith(counts))
+        self.require_positive(*(name for name in counted if getattr(type(self), name, None) != 0))  # else 0 is "off"
         parse_eps(self.train_eps, "linf")
 
     def build(self, task: Task) -> nn.Module:
@@ -84,8 +84,7 @@ class LossDefense(Defense):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.warmup >= 1:
-            raise UserError(f"The setting warmup is a share of training and must be below 1, not {self.warmup}.")
+        self.require_shares("warmup")
 
     def build(self, task: Task) -> nn.Module:
         return network(self.arch, task)

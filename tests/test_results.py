@@ -262,7 +262,7 @@ def test_the_records_of_medium_are_of_todays_recipes():
     assert {run["defense"] for run in runs} >= {*MEDIUM_MODELS, "acn", "vanilla"}
     assert min(run["clean_accuracy"] for run in runs) > 0.4  # no recipe collapses to near chance
     for run in runs:
-        family = "fashion" if run["dataset"] == "fashion-mnist" else ""
+        family = open_dataset(run["dataset"]).family
         settings = defenses[run["defense"]].create("medium", family, **run["defense_changes"]).keyed_settings()
         assert settings.items() <= run["provenance"]["defense_settings"].items()
 

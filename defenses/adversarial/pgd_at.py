@@ -11,8 +11,8 @@ from rvbench.defenses.base import LossDefense, defenses
 from rvbench.defenses.networks.pretrained import PretrainedViT
 from rvbench.defenses.networks.vit import ViT
 from rvbench.defenses.training.optimizers import OptimizerName, ScheduleName
-from rvbench.defenses.training.stage import Batch, Stage
-from rvbench.defenses.training.validation import accuracy_under
+from rvbench.defenses.training.stage import Batch, Stage, TrainingContext
+from rvbench.defenses.training.validation import accuracy, accuracy_under
 from rvbench.defenses.warm_start import WarmStart
 
 
@@ -74,12 +74,28 @@ class PGDTraining(AdversarialTraining):
 
     attack_steps: int = 10
     attack_step_size: float = 0.25  # as a fraction of train_eps
+    adapt_epochs: int = 0  # on clean images, before the others; only from a pretrained ViT
 
+    added_settings = ("adapt_epochs",)
     profiles: ClassVar[Profiles] = {
         "quick": {"attack_steps": 3, "attack_step_size": 0.5},
         "small": {"attack_steps": 3, "attack_step_size": 0.5},
+        "medium/cifar100": {"adapt_epochs": 6, "epochs": 7},
     }
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         attack = PGD(steps=self.attack_steps, step_size=self.attack_step_size)
         return functional.cross_entropy(model(self.craft(attack, model, batch.x, batch.y)), batch.y)
+
+    def stages(self, model: nn.Module, context: TrainingContext) -> list[Stage]:
+        adversarial = self.stage(model)
+        if not (self.pretrained and self.adapt_epochs):
+            return [adversarial]
+        clean = replace(
+            adversarial,
+            name="adaptation",
+            loss=lambda batch: functional.cross_entropy(model(batch.x), batch.y),
+            epochs=self.adapt_epochs,
+            validate=accuracy(model),
+        )
+        return [clean, adversarial]

@@ -90,6 +90,18 @@ def test_each_baseline_trains_from_those_weights_at_a_rising_radius(name, tmp_pa
     assert 0 < (weights - theirs.blocks[1].mlp.fc1.weight).abs().max() < 0.01
 
 
+def test_pgd_at_adapts_on_clean_images_first_and_only_after_a_warm_start(tmp_path):
+    published(tmp_path / "vit")
+    trainer, seen = trainer_of("pgd_at", tmp_path / "vit", adapt_epochs=3, eps_warmup=0), []
+    assert [(stage.name, stage.epochs) for stage in trainer.stages] == [("adaptation", 3), ("train", 2)]
+    batch = trainer.batch(trainer.stages[0], torch.arange(4), 0, 1)
+    with trainer.model.normalize.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0])):
+        trainer.stages[0].loss(batch)
+    assert [torch.equal(x, batch.x) for x in seen] == [True]
+    for settings in ({"adapt_epochs": 0}, {"pretrained": ""}):
+        assert [stage.name for stage in trainer_of("pgd_at", tmp_path / "vit", **settings).stages] == ["train"]
+
+
 def test_the_encoders_part_only_in_pre_training_and_the_history_has_the_evidence(tmp_path):
     published(tmp_path / "vit")
     distances = []
