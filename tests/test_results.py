@@ -175,6 +175,47 @@ def test_the_reports_ablations_at_medium_are_their_records(change):
     assert row(label, *(percent(value.share, value.interval) for value in values)) in REPORT
 
 
+def cifar100_row(name):
+    paper, results = at_medium("mae")
+    cells = paper.exhibits["Table 3"].cells(results.scale)
+    specs = {cell.column: cell.spec for cell in cells if cell.spec.defense == name}
+    clean, attacked = specs["cifar100 Standard"], specs["cifar100 PF-A3"]
+    measured = [results.under_protocol(spec) for spec in (clean, attacked, attacked.strongest)]
+    printed = [paper.published_by_spec[spec] for spec in (replace(clean, kind="clean"), attacked)]
+    return row(f"`{name}`", *(percent(v.share, v.interval) if v else "not run" for v in measured), *map(str, printed))
+
+
+def test_the_reports_table_of_cifar100_at_medium_is_its_records():
+    assert table_lines("### CIFAR-100 at `medium`") == list(map(cifar100_row, ("pgd_at", "fat", "mae_ens")))
+
+
+def detector_row(label, name):
+    paper, results = at_medium("mae")
+    cells = paper.exhibits["Table 5-seeds"].cells(results.scale)
+    seeds = [{cell.column: cell for cell in cells if cell.row == f"{label}, seed {seed}"} for seed in range(3)]
+    figures = []
+    for eps in ("2/255", "4/255"):
+        attacked = [[seed[f"{attack} {eps}"] for attack in ("AutoAttack", "A3", "PF-A3")] for seed in seeds]
+        values = [[results.under_protocol(each[0].spec), results.worst_case(each)] for each in attacked]
+        unaware, worst = (percent(mean(value.share for value in column)) for column in zip(*values, strict=True))
+        figures += [str(paper.published_by_spec.get(replace(attacked[0][0].spec, settings=()))), unaware, worst]
+    return row(name, *figures)
+
+
+DETECTOR_ROWS = {
+    "Odds": "`odds`",
+    "NIC": "`nic`",
+    "GAT": "`gat`",
+    "JTLA": "`jtla`",
+    "Guided detector": "`mae_det`",
+    "Guided detector, p = 0.5": "`mae_det`, p = 0.5",
+}
+
+
+def test_the_reports_table_of_detectors_at_medium_is_its_records():
+    assert table_lines("### The detectors at `medium`") == [detector_row(*each) for each in DETECTOR_ROWS.items()]
+
+
 def test_the_reports_ways_of_scoring_are_their_records():
     paper, results = at_medium("mae")
     cells = paper.exhibits["Table scoring"].cells(results.scale)
