@@ -37,7 +37,8 @@ class Defense(Method):
     def __post_init__(self) -> None:
         counts = ("epochs", "batch_size", "validation_size", "validate_every", "lr")
         counted = (name for name in self.setting_names() if name.endswith(counts))
-        self.require_positive(*(name for name in counted if getattr(type(self), name, None) != 0))  # else 0 is "off"
+        # A count whose default is 0 belongs to an optional stage, which 0 leaves out.
+        self.require_positive(*(name for name in counted if getattr(type(self), name, None) != 0))
         parse_eps(self.train_eps, "linf")
 
     def build(self, task: Task) -> nn.Module:

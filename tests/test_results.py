@@ -145,24 +145,24 @@ def at_medium(name):
     return paper, Results(Archive(Store(RESULTS)), paper, paper.scale("medium"))
 
 
-def headline_row(name):
+def model_row(name, table="Table 2", clean_column="Standard", attacked_column="PF-A3 8/255"):
     paper, results = at_medium("mae")
-    cells = paper.exhibits["Table 2"].cells(results.scale)
+    cells = paper.exhibits[table].cells(results.scale)
     specs = {cell.column: cell.spec for cell in cells if cell.spec.defense == name}
-    clean, attacked = specs["Standard"], specs["PF-A3 8/255"]
+    clean, attacked = specs[clean_column], specs[attacked_column]
     measured = [results.under_protocol(spec) for spec in (clean, attacked, attacked.strongest)]
     printed = [paper.published_by_spec[spec] for spec in (replace(clean, kind="clean"), attacked)]
-    return row(f"`{name}`", *(percent(value.share, value.interval) for value in measured), *map(str, printed))
+    return row(f"`{name}`", *(percent(v.share, v.interval) if v else "not run" for v in measured), *map(str, printed))
 
 
 def test_the_headline_table_is_its_records():
     shown = [line for line in (ROOT / "README.md").read_text().splitlines() if line.startswith("| `")]
-    assert shown == [headline_row("fat"), headline_row("mae_ens")]
+    assert shown == [model_row("fat"), model_row("mae_ens")]
 
 
 @pytest.mark.parametrize("name", MEDIUM_MODELS)
 def test_the_reports_table_of_models_at_medium_is_its_records(name):
-    assert headline_row(name) in REPORT
+    assert model_row(name) in REPORT
 
 
 @pytest.mark.parametrize("change", [(), (("fusion", "average"),), (("mask_ratio", 0.6),), (("mask_ratio", 0.8),)])
@@ -175,18 +175,9 @@ def test_the_reports_ablations_at_medium_are_their_records(change):
     assert row(label, *(percent(value.share, value.interval) for value in values)) in REPORT
 
 
-def cifar100_row(name):
-    paper, results = at_medium("mae")
-    cells = paper.exhibits["Table 3"].cells(results.scale)
-    specs = {cell.column: cell.spec for cell in cells if cell.spec.defense == name}
-    clean, attacked = specs["cifar100 Standard"], specs["cifar100 PF-A3"]
-    measured = [results.under_protocol(spec) for spec in (clean, attacked, attacked.strongest)]
-    printed = [paper.published_by_spec[spec] for spec in (replace(clean, kind="clean"), attacked)]
-    return row(f"`{name}`", *(percent(v.share, v.interval) if v else "not run" for v in measured), *map(str, printed))
-
-
 def test_the_reports_table_of_cifar100_at_medium_is_its_records():
-    assert table_lines("### CIFAR-100 at `medium`") == list(map(cifar100_row, ("pgd_at", "fat", "mae_ens")))
+    rows = [model_row(name, "Table 3", "cifar100 Standard", "cifar100 PF-A3") for name in ("pgd_at", "fat", "mae_ens")]
+    assert table_lines("### CIFAR-100 at `medium`") == rows
 
 
 def detector_row(label, name):

@@ -42,7 +42,7 @@ def open_cifar(name: str, reader: Any, data_dir: Path | None) -> Dataset:
         class_names[:] = split.classes
         return TensorImages(torch.from_numpy(split.data).permute(0, 3, 1, 2), torch.tensor(split.targets))
 
-    return Dataset(name, lambda: load(False), lambda: load(True), name, class_names)
+    return Dataset(name, lambda: load(False), lambda: load(True), family=name, class_names=class_names)
 
 
 def _class_folders(name: str, split: Path) -> tuple[list[str], Images]:

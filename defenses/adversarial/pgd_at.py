@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar, Self
 
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from rvbench.defenses.networks.pretrained import PretrainedViT
 from rvbench.defenses.networks.vit import ViT
 from rvbench.defenses.training.optimizers import OptimizerName, ScheduleName
 from rvbench.defenses.training.stage import Batch, Stage, TrainingContext
-from rvbench.defenses.training.validation import accuracy, accuracy_under
+from rvbench.defenses.training.validation import accuracy_under
 from rvbench.defenses.warm_start import WarmStart
 
 
@@ -94,8 +95,8 @@ class PGDTraining(AdversarialTraining):
         clean = replace(
             adversarial,
             name="adaptation",
-            loss=lambda batch: functional.cross_entropy(model(batch.x), batch.y),
+            loss=partial(LossDefense.loss, self, model),
             epochs=self.adapt_epochs,
-            validate=accuracy(model),
+            validate=partial(LossDefense.validate, self, model),
         )
         return [clean, adversarial]
