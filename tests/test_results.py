@@ -221,6 +221,12 @@ def test_the_reports_control_of_transfer_is_its_records(label, model):
     assert row(label, *figures) in REPORT
 
 
+def test_the_reports_control_of_nic_is_its_record():
+    (record,) = (r for r in Store(RESULTS / "control").all("detections") if not r["aware"])
+    assert (record["detector"], record["attack"], record["eps"]) == ("nic", "autoattack", 8 / 255)
+    assert f"detector reaches {percent(record['balanced_accuracy'], record['balanced_accuracy_ci95'])}." in REPORT
+
+
 def table_lines(heading):
     section = REPORT.split(f"\n{heading}\n")[1].split("\n#")[0]
     return [line for line in section.splitlines() if line.startswith("| ")][1:]
