@@ -165,14 +165,28 @@ def test_the_reports_table_of_models_at_medium_is_its_records(name):
     assert model_row(name) in REPORT
 
 
-@pytest.mark.parametrize("change", [(), (("fusion", "average"),), (("mask_ratio", 0.6),), (("mask_ratio", 0.8),)])
-def test_the_reports_ablations_at_medium_are_their_records(change):
+def ablation_row(change):
     paper, results = at_medium("mae")
-    cells = (cell for name in ("Table 4b", "Figure 6") for cell in paper.exhibits[name].cells(results.scale))
-    specs = {cell.column: cell.spec for cell in cells if cell.spec.settings == change}
-    values = map(results.under_protocol, (specs["Standard"], specs["PF-A3"].strongest))
-    label = ", ".join(f"`{key}={value}`" for key, value in change) or "None"
-    assert row(label, *(percent(value.share, value.interval) for value in values)) in REPORT
+    cells = (
+        cell for name in ("Table 4a", "Table 4b", "Figure 6") for cell in paper.exhibits[name].cells(results.scale)
+    )
+    specs = {cell.column: cell.spec for cell in cells if dict(cell.spec.settings) == change}
+    values = map(results.under_protocol, (specs["Standard"], specs["PF-A3"], specs["PF-A3"].strongest))
+    label = ", ".join(f"`{key}={value}`" for key, value in change.items()) or "None"
+    return row(label, *(percent(v.share, v.interval) if v else "not run" for v in values))
+
+
+ABLATIONS = (
+    {},
+    {"fusion": "average"},
+    *({"mask_ratio": ratio} for ratio in (0.25, 0.6, 0.8)),
+    {"head": "linear"},
+    {"head": "linear", "contrastive_weight": 0},
+)
+
+
+def test_the_reports_ablations_at_medium_are_their_records():
+    assert table_lines("### Ablations at `medium`") == [ablation_row(change) for change in ABLATIONS]
 
 
 def test_the_reports_table_of_cifar100_at_medium_is_its_records():
