@@ -145,14 +145,17 @@ def at_medium(name):
     return paper, Results(Archive(Store(RESULTS)), paper, paper.scale("medium"))
 
 
+def measured_cells(results, *specs):
+    return [percent(v.share, v.interval) if v else "not run" for v in map(results.under_protocol, specs)]
+
+
 def model_row(name, table="Table 2", clean_column="Standard", attacked_column="PF-A3 8/255"):
     paper, results = at_medium("mae")
     cells = paper.exhibits[table].cells(results.scale)
     specs = {cell.column: cell.spec for cell in cells if cell.spec.defense == name}
     clean, attacked = specs[clean_column], specs[attacked_column]
-    measured = [results.under_protocol(spec) for spec in (clean, attacked, attacked.strongest)]
     printed = [paper.published_by_spec[spec] for spec in (replace(clean, kind="clean"), attacked)]
-    return row(f"`{name}`", *(percent(v.share, v.interval) if v else "not run" for v in measured), *map(str, printed))
+    return row(f"`{name}`", *measured_cells(results, clean, attacked, attacked.strongest), *map(str, printed))
 
 
 def test_the_headline_table_is_its_records():
@@ -171,9 +174,8 @@ def ablation_row(change):
         cell for name in ("Table 4a", "Table 4b", "Figure 6") for cell in paper.exhibits[name].cells(results.scale)
     )
     specs = {cell.column: cell.spec for cell in cells if dict(cell.spec.settings) == change}
-    values = map(results.under_protocol, (specs["Standard"], specs["PF-A3"], specs["PF-A3"].strongest))
     label = ", ".join(f"`{key}={value}`" for key, value in change.items()) or "None"
-    return row(label, *(percent(v.share, v.interval) if v else "not run" for v in values))
+    return row(label, *measured_cells(results, specs["Standard"], specs["PF-A3"], specs["PF-A3"].strongest))
 
 
 ABLATIONS = (
