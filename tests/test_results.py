@@ -252,39 +252,43 @@ def attack_column(label):
     return re.sub("[Ww]orst case at", "PGD", label)
 
 
+def acn_cells(suffix=""):
+    paper, results = at_medium("acn")
+    tables = (paper.exhibits[f"Table {name}{suffix}"].cells(results.scale) for name in ("seeds", "masking"))
+    return {(cell.row, cell.column): cell for table in tables for cell in table}
+
+
 def acn_value(cells, row_name, label):
     _, results = at_medium("acn")
     cell = cells[row_name, attack_column(label)]
     return results.worst_case([cell]) if "worst" in label.lower() else results.under_protocol(cell.spec)
 
 
+def acn_over_seeds(cells, label, seeds):
+    pairs = [[acn_value(cells, f"{name}, seed {seed}", label) for name in ("ACN", "Vanilla")] for seed in range(seeds)]
+    acn, plain = (f"{100 * mean(each.share for each in side):.1f}" for side in zip(*pairs, strict=True))
+    by_seed = ", ".join(f"{100 * (first.share - second.share):z.1f}" for first, second in pairs)
+    return plain, acn, by_seed, percent(*difference(pairs))
+
+
 def test_the_reports_table_of_acn_at_medium_is_its_records():
-    paper, results = at_medium("acn")
-    tables = (paper.exhibits[f"Table {name}"].cells(results.scale) for name in ("seeds", "masking"))
-    cells = {(cell.row, cell.column): cell for table in tables for cell in table}
-    lines = table_lines("### ACN on Fashion-MNIST")
+    cells, lines = acn_cells(), table_lines("### ACN on Fashion-MNIST")
     assert len(lines) == 9
     for line in lines:
         label = line.split(" | ")[0][2:]
-        pairs = [[acn_value(cells, f"{name}, seed {seed}", label) for name in ("ACN", "Vanilla")] for seed in range(3)]
-        acn, plain = (f"{100 * mean(each.share for each in side):.1f}" for side in zip(*pairs, strict=True))
-        by_seed = ", ".join(f"{100 * (first.share - second.share):.1f}" for first, second in pairs)
-        assert line == row(label, plain, acn, by_seed, percent(*difference(pairs)))
+        assert line == row(label, *acn_over_seeds(cells, label, 3))
 
 
 def test_the_reports_table_of_acn_on_cifar10_at_medium_is_its_records():
-    paper, results = at_medium("acn")
-    tables = (paper.exhibits[f"Table {name}-cifar10"].cells(results.scale) for name in ("seeds", "masking"))
-    cells = {(cell.row, cell.column): cell for table in tables for cell in table}
-    lines = table_lines("### ACN on CIFAR-10")
+    paper, _ = at_medium("acn")
+    cells, lines = acn_cells("-cifar10"), table_lines("### ACN on CIFAR-10")
     assert len(lines) == 8
     for line in lines:
         label = line.split(" | ")[0][2:]
-        pair = [acn_value(cells, f"{method}, seed 0", label) for method in ("Vanilla", "ACN")]
         specs = [cells[f"{method}, seed 0", attack_column(label)].spec for method in ("Vanilla", "ACN")]
         specs = [replace(spec, settings=(), kind=spec.kind.removeprefix("all_")) for spec in specs]
         printed = [str(paper.published_by_spec.get(spec, "")) if "orst" not in label else "" for spec in specs]
-        assert line == row(label, *(percent(each.share, each.interval) for each in pair), *printed)
+        assert line == row(label, *acn_over_seeds(cells, label, 2), *printed)
 
 
 def test_the_figure_of_transfer_prints_the_figures_of_the_table(monkeypatch, tmp_path):

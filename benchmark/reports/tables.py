@@ -58,5 +58,5 @@ class Table:
 
 
 def percent(accuracy: float, interval: Sequence[float] | None = None) -> str:
-    bounds = f" [{100 * interval[0]:.1f}, {100 * interval[1]:.1f}]" if interval else ""
-    return f"{100 * accuracy:.1f}{bounds}"
+    bounds = f" [{100 * interval[0]:z.1f}, {100 * interval[1]:z.1f}]" if interval else ""
+    return f"{100 * accuracy:z.1f}{bounds}"
