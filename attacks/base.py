@@ -38,5 +38,9 @@ class Attack(Method):
         """Roughly how many forward passes an image that resists takes. Progress bars and time estimates use it."""
         return 100
 
+    def expected_shard_passes(self, target: Target, images: int) -> int:
+        """The same for so many images of one shard, which is not in proportion to them if they share a search."""
+        return images * self.expected_passes(target)
+
 
 attacks: Registry[type[Attack]] = Registry("attack")

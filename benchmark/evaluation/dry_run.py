@@ -69,8 +69,8 @@ def _cells(
             if missing and prepared and attacked:
                 per_pass = per_pass or within_memory(partial(_seconds_per_pass, attacked), attacked.target)
                 standing = prepared.unattacked.selection if is_trained else np.ones(len(grid.conditions.images))
-                images = sum(int(np.count_nonzero(standing[rows])) for rows in missing) if threat.eps else 0
-                seconds = images * attack.attack.expected_passes(attacked.target) * per_pass
+                counts = [int(np.count_nonzero(standing[rows])) for rows in missing if threat.eps]
+                seconds = per_pass * sum(attack.attack.expected_shard_passes(attacked.target, n) for n in counts)
             record = planned_job(
                 "evaluate", named.name, grid.conditions, len(slices), len(slices) - len(missing), seconds
             )

@@ -49,7 +49,8 @@ class Shard:
 
     @property
     def expected_passes(self) -> int:
-        return self.attack.expected_passes(self.source or self.target) * int(np.count_nonzero(self.before.selection))
+        images = int(np.count_nonzero(self.before.selection))
+        return self.attack.expected_shard_passes(self.source or self.target, images)
 
 
 @dataclass(frozen=True)

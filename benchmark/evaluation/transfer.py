@@ -121,8 +121,9 @@ class Transfer:
                 then=fill,
                 failed=lambda error: report.failures.append(Failure(label, error)),
             )
-            passes = sum(attack.attack.expected_passes(prepared.target) for prepared in prepared_models)
-            scheduler.submit(label, passes * len(conditions.images), job)
+            counts = [rows.stop - rows.start for rows in conditions.shard_slices(attack.attack.shard_size)]
+            passes = (attack.attack.expected_shard_passes(each.target, n) for each in prepared_models for n in counts)
+            scheduler.submit(label, sum(passes), job)
 
         for place, (threat, attack) in enumerate(product(self.threats, self.attacks)):
             submit(place, threat, attack)

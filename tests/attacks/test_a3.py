@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from helpers import linear_problem
+from helpers import cli_json, linear_problem
 from rvbench import UserError, evaluate
 from rvbench.attacks.adaptive.a3.attack import A3
 from rvbench.attacks.adaptive.a3.losses import SearchedLoss, typical_logits
@@ -185,6 +185,23 @@ def test_halving_rescores_ever_fewer_candidates_on_ever_more_images():
 
     assert successive_halving([(each, each) for each in range(64)], score, torch.arange(500), 100) == 50
     assert sizes == [100] * 16 + [200] * 4
+
+
+@pytest.mark.parametrize(("images", "trials", "samples"), [(3, 8, 4), (5, 7, 4), (9, 33, 4), (40, 33, 4)])
+def test_the_estimate_counts_every_run_of_the_search_when_all_images_resist(monkeypatch, images, trials, samples):
+    runs = []
+    monkeypatch.setattr(CandidateScorer, "score", lambda self, _, network, rows, **__: runs.append(len(rows)) or 0.0)
+    model, x, y = linear_problem(2, n=40)
+    attack, target = A3(rounds=2, trials=trials, samples=samples, passes=30), Target(model)
+    attack(target, x[:images], y[:images], Threat("linf", 0.02))
+    assert attack.expected_shard_passes(target, images) == 30 * sum(runs)
+
+
+def test_a_dry_run_prices_the_search_once_for_each_shard(monkeypatch):
+    monkeypatch.setattr("rvbench.evaluation.dry_run._seconds_per_pass", lambda prepared: 1.0)
+    untrained = "run", "--defense", "standard", "--set", "epochs=9", "--attack", "a3", "--eps", 0.1, "--dry-run"
+    seconds = [cli_json(*untrained, "--n", n)[-1]["estimated_seconds"] for n in (16, 64)]
+    assert seconds == [3 * (12 * 16 + 3 * 16 + n) * 100 for n in (16, 64)]
 
 
 def test_the_score_is_the_error_in_percent_and_a_detected_point_is_no_error():

@@ -8,7 +8,7 @@ from rvbench.attacks.adaptive.a3.losses import SearchedLoss
 from rvbench.attacks.adaptive.a3.methods import usable_methods
 from rvbench.attacks.adaptive.a3.networks import SearchNetwork, choose_networks
 from rvbench.attacks.adaptive.a3.scoring import CandidateScorer
-from rvbench.attacks.adaptive.a3.search import sample, successive_halving, tpe_trials
+from rvbench.attacks.adaptive.a3.search import halving_rounds, sample, successive_halving, tpe_trials
 from rvbench.attacks.adaptive.a3.space import Candidate, suggest
 from rvbench.attacks.base import Attack, attacks
 from rvbench.core.errors import UserError
@@ -63,8 +63,12 @@ class A3(Attack):
         return best.points
 
     def expected_passes(self, target: Target) -> int:
-        # The search costs the same for any number of images, and is spread here over 10 times `samples`.
-        return self.rounds * self.passes * (1 + self.trials // 8) * (self.draws if target.randomized else 1)
+        return self.expected_shard_passes(target, self.shard_size) // self.shard_size
+
+    def expected_shard_passes(self, target: Target, images: int) -> int:
+        trials = self.trials * min(self.samples, images)
+        halving = sum(kept * min(size, images) for kept, size in halving_rounds(self.trials, self.samples))
+        return self.rounds * (trials + halving + images) * self.passes * (self.draws if target.randomized else 1)
 
     def _networks(self, scorer: CandidateScorer, pool: Tensor) -> list[SearchNetwork]:
         probe = Candidate("apgd", {"steps": min(100, self.passes // 5), "rho": 0.75}, SearchedLoss("ce"))

@@ -39,16 +39,21 @@ def tpe_trials(
         yield value, candidate
 
 
+def halving_rounds(trials: int, samples: int) -> Iterator[tuple[int, int]]:
+    """How many candidates each round keeps, a quarter of those before, and on how many images, twice as many."""
+    while (trials := trials // 4) > 1:
+        yield trials, samples
+        samples *= 2
+
+
 def successive_halving(
     scored: list[Scored], score: Callable[[Candidate, Tensor], float], pool: Tensor, samples: int
 ) -> Candidate:
-    """Each round keeps the best quarter and scores it on a new sample, twice the size of the round before."""
-    while True:
-        scored = sorted(scored, key=lambda each: -each[0])[: max(1, len(scored) // 4)]
-        if len(scored) == 1:
-            return scored[0][1]
-        rows, samples = sample(pool, samples), 2 * samples
-        scored = [((old + score(candidate, rows)) / 2, candidate) for old, candidate in scored]
+    """Each round scores the best candidates so far on a new sample."""
+    for kept, size in halving_rounds(len(scored), samples):
+        best, rows = sorted(scored, key=lambda each: -each[0])[:kept], sample(pool, size)
+        scored = [((old + score(candidate, rows)) / 2, candidate) for old, candidate in best]
+    return max(scored, key=lambda each: each[0])[1]
 
 
 @contextmanager
