@@ -225,6 +225,16 @@ def test_no_image_is_dropped_on_a_randomised_model():
     assert len(scorer.best.active()) == 8
 
 
+@pytest.mark.parametrize(("eps", "rounds"), [(0.5, 1), (0.001, 3)])
+def test_the_sequence_ends_once_a_randomised_model_has_no_survivor(eps, rounds):
+    model, x, y = linear_problem(2, n=8)
+    noisy = nn.Sequential(Apply(lambda x: x + 0.001 * torch.randn_like(x)), model)
+    result = evaluate(noisy, (x, y), A3(trials=2, passes=10, draws=1), eps)
+    (program,) = (note.message for note in result.notes if note.code == "a3_program")
+    assert program.count("leaving") == rounds
+    assert (result.robust_accuracy == 0) == (rounds == 1)
+
+
 def test_a_limit_that_no_attack_fits_is_refused():
     with pytest.raises(UserError, match="passes must be at least 5"):
         A3(passes=4)

@@ -25,6 +25,7 @@ class A3(Attack):
     """Searches for a stand-in network, then for a sequence of attacks, losses and settings that suit the defense."""
 
     citation = "Yao, Bielik, Tsankov and Vechev, NeurIPS 2021"
+    version = 2
     pooled: ClassVar[bool] = True
     shard_size: ClassVar[int] = 1024
 
@@ -48,9 +49,7 @@ class A3(Attack):
         scorer = CandidateScorer(target, x, y, threat, self.draws)
         best, networks, program = scorer.best, None, []
         for _ in range(self.rounds):
-            # The search learns most from the images that resist; a randomised model may have none left.
-            pool = (~best.fooled).nonzero().flatten()
-            if not len(pool) and not len(pool := best.active()):
+            if not len(pool := (~best.fooled).nonzero().flatten()):
                 break
             networks = networks or self._networks(scorer, pool)
             winner = self._search(scorer, networks, pool)
