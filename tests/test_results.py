@@ -288,7 +288,7 @@ def test_the_reports_table_of_acn_on_cifar10_at_medium_is_its_records():
         specs = [cells[f"{method}, seed 0", attack_column(label)].spec for method in ("Vanilla", "ACN")]
         specs = [replace(spec, settings=(), kind=spec.kind.removeprefix("all_")) for spec in specs]
         printed = [str(paper.published_by_spec.get(spec, "")) if "orst" not in label else "" for spec in specs]
-        assert line == row(label, *acn_over_seeds(cells, label, 2), *printed)
+        assert line == row(label, *acn_over_seeds(cells, label, 3), *printed)
 
 
 def test_the_figure_of_transfer_prints_the_figures_of_the_table(monkeypatch, tmp_path):

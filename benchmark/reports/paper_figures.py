@@ -168,7 +168,7 @@ def losses(figure: Figure, results: Results, exhibit: Exhibit, observed: Observe
                 axes.axvline(record["kept_epoch"], color=line.get_color(), ls=":", lw=1)
     left.set(xlabel="epoch", ylabel="L_c", yscale="log")
     right.set(xlabel="epoch", ylabel="L_cont", ylim=(0, None))
-    left.legend(fontsize=8)
+    right.legend(fontsize=8, loc="lower right")
     return (
         "Means over each epoch. The diversity loss acts once L_c nears zero, and L_cont then rises. "
         "A dotted line marks the epoch whose weights were kept."
