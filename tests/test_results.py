@@ -168,6 +168,22 @@ def test_the_reports_table_of_models_at_medium_is_its_records(name):
     assert model_row(name) in REPORT
 
 
+def test_the_reports_table_of_autoattack_and_a3_at_medium_is_its_records():
+    paper, results = at_medium("mae")
+    specs = {(cell.spec.defense, cell.column): cell.spec for cell in paper.exhibits["Table 2"].cells(results.scale)}
+    rows = []
+    for name in ("pgd_at", "mae_ens"):
+        attacked = [specs[name, f"{attack} 8/255"] for attack in ("AutoAttack", "A3")]
+        printed = [str(paper.published_by_spec[spec]) for spec in attacked]
+        rows.append(row(f"`{name}`", *measured_cells(results, *attacked), *printed))
+    assert table_lines("### AutoAttack and A3 at `medium`") == rows
+
+
+@pytest.mark.parametrize("paper", ["acn", "mae"])
+def test_every_cell_that_medium_does_not_leave_out_is_stored(paper):
+    assert "To fill what has not been run" not in (RESULTS / "reports" / "medium" / f"{paper}.md").read_text()
+
+
 def ablation_row(change):
     paper, results = at_medium("mae")
     cells = (
