@@ -1,12 +1,10 @@
 import torch
-from pyautoattack import AutoAttack
 from torch import Tensor
 
 from rvbench.attacks.base import Attack, attacks
-from rvbench.attacks.external.adapters import threat_arguments, with_safe_gradient
+from rvbench.attacks.external.autoattack_stages import library_for
 from rvbench.attacks.fast_copy import fast_copy
 from rvbench.attacks.losses import targeted_margin
-from rvbench.core.seeds import draw_seed
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
@@ -29,8 +27,7 @@ class MinimumMargin(Attack):
         if target.randomized:
             target.warn("single_draws", "The attack stops at the first lucky draws, so this figure is too high.")
         fast = fast_copy(target, x)
-        predict = with_safe_gradient(lambda points: fast.draws(points, self.draws).mean(0))
-        apgd = AutoAttack(predict, device=x.device, seed=draw_seed(), **threat_arguments(threat)).apgd_targeted
+        apgd = library_for(lambda points: fast.draws(points, self.draws).mean(0), threat, x.device).apgd_targeted
         apgd.n_target_classes, apgd.n_iter = min(self.targets, target.num_classes - 1), self.steps
         # The library derives the steps at which it halves the step size when it is built.
         apgd.n_iter_2, apgd.n_iter_min, apgd.size_decr = (

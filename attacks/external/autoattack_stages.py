@@ -6,10 +6,9 @@ The library's own driver is not used: it scores on a single draw and fails below
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache, partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from pyautoattack import AutoAttack
 from torch import Tensor
 
 from rvbench.attacks.external.adapters import threat_arguments, with_safe_gradient
@@ -26,7 +25,9 @@ StageName = Literal["apgd-ce", "apgd-dlr", "apgd-t", "fab-t", "square"]
 EOT_DRAWS = 20  # as in the library's `rand` version
 
 
-def _library(logits_of: Callable[[Tensor], Tensor], threat: Threat, device: torch.device) -> AutoAttack:
+def library_for(logits_of: Callable[[Tensor], Tensor], threat: Threat, device: torch.device) -> Any:
+    from pyautoattack import AutoAttack  # at first use, so that all else works on a machine that lacks it
+
     return AutoAttack(with_safe_gradient(logits_of), device=device, seed=draw_seed(), **threat_arguments(threat))
 
 
@@ -41,7 +42,7 @@ def run_stage(stage: StageName, target: Target, x: Tensor, y: Tensor, threat: Th
         return WindowSearch(queries=5000)(target, x, y, threat)
     if target.randomized:
         target.note("substituted", f"{stage} has no randomised form; it attacks the mean logits of {EOT_DRAWS} draws.")
-    library = _library(lambda points: target.draws(points, EOT_DRAWS).mean(0), threat, x.device)
+    library = library_for(lambda points: target.draws(points, EOT_DRAWS).mean(0), threat, x.device)
     attack = {"apgd-t": library.apgd_targeted, "fab-t": library.fab, "square": library.square}.get(stage, library.apgd)
     if stage.endswith("-t") and (usual := attack.n_target_classes) >= target.num_classes:
         attack.n_target_classes = targets = target.num_classes - 1
@@ -99,7 +100,7 @@ def _apgd_over_draws(stage: StageName, target: Target, x: Tensor, y: Tensor, thr
         losses = [cross_entropy if stage == "apgd-ce" else dlr if _has_dlr(target, 3) else margin]
     candidates = []
     for loss in losses:
-        apgd = _library(
+        apgd = library_for(
             lambda points: target.draws(points, EOT_DRAWS).transpose(0, 1).flatten(1), threat, x.device
         ).apgd
         apgd.loss, apgd.dlr_loss = "dlr", partial(_mean_over_draws, loss)
