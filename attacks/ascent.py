@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.losses import Loss, cross_entropy, margin
-from rvbench.attacks.safe_backward import missing_derivative_ignored
+from rvbench.attacks.safe_backward import gradient_errors_are_ignored
+from rvbench.core.devices import is_out_of_memory
 from rvbench.core.target import Target
 from rvbench.core.threat import Ball, per_image
 
@@ -44,17 +45,21 @@ def expected_loss(target: Target, y: Tensor, loss: Loss = cross_entropy, draws: 
 
 
 def input_gradient(objective: Objective, points: Tensor, rows: Tensor | None = None) -> tuple[Tensor, LossAndMargin]:
-    """The gradient is zero where the model gives none, a NaN or an error, so that a point never turns into NaN.
+    """The gradient is zero where the model gives none or a NaN, so that a point never turns into NaN.
 
-    The inspection of the model has already warned of each of these.
+    The inspection of the model has already warned of both. `gradient_errors` says what becomes of an error.
     """
     points = points.detach().requires_grad_()
     rows = torch.arange(len(points), device=points.device) if rows is None else rows
     found, gradient = None, None
-    with torch.enable_grad(), missing_derivative_ignored():
-        found = objective(points, rows)
-        if found.loss.requires_grad:
-            gradient = torch.autograd.grad(found.loss.sum(), points, allow_unused=True)[0]
+    try:
+        with torch.enable_grad():
+            found = objective(points, rows)
+            if found.loss.requires_grad:
+                gradient = torch.autograd.grad(found.loss.sum(), points, allow_unused=True)[0]
+    except Exception as error:  # a backward that a user wrote can raise anything
+        if is_out_of_memory(error) or not gradient_errors_are_ignored():
+            raise
     if found is None:
         with torch.no_grad():  # an error that has nothing to do with gradients comes again here
             found = objective(points.detach(), rows)

@@ -19,7 +19,7 @@ class BestPoints:
 
     def __init__(self, target: Target, x: Tensor) -> None:
         self.points, self.margins = x.clone(), x.new_full((len(x),), -torch.inf)
-        self.stop_above = math.inf if target.randomized else SAFE_MARGIN
+        self.stop_above = math.inf if target.randomized else SAFE_MARGIN + target.rounding
 
     @property
     def is_active(self) -> Tensor:

@@ -7,19 +7,18 @@ import copy
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from rvbench.attacks.safe_backward import with_safe_backward
-from rvbench.core.devices import has_fast_bfloat16, is_out_of_memory
-from rvbench.core.model import are_same_answers
+from rvbench.core.devices import attempt, has_fast_bfloat16
+from rvbench.core.model import Guarded, are_same_answers
+from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger, Target
-
-Result = TypeVar("Result")
 
 # Multiply-adds an image. Below this, casts cost more than bfloat16 saves.
 _BFLOAT16_PAYS_FROM = 20_000_000
@@ -42,25 +41,32 @@ def fast_copy(target: Target, x: Tensor, *, safe_backward: bool = True) -> Targe
     return with_safe_backward(fast, x) if safe_backward else fast
 
 
-def bfloat16_copy(target: Target, x: Tensor) -> Target | None:
-    """The fast copy in bfloat16, where that is faster still. Its logits are off by about a percent."""
-    if "bfloat16_copy" not in target.memo:
-        fast, halved = fast_copy(target, x, safe_backward=False), None
-        if target.dtype == torch.float32 and has_fast_bfloat16(x.device):
-            heavy = x.is_cuda or (attempt(lambda: _work(fast, x[:1])) or 0) >= _BFLOAT16_PAYS_FROM
-            halved = attempt(lambda: _halve(fast, x[:2])) if heavy else None
-        target.memo["bfloat16_copy"] = halved
-    return None if target.memo["bfloat16_copy"] is None else replace(target, model=target.memo["bfloat16_copy"])
+def half_types(target: Target, x: Tensor) -> list[torch.dtype]:
+    """The types of 16 bits that would speed a search up, in the order to try them. float16 is finer, but overflows."""
+    if target.dtype != torch.float32:
+        return []
+    if x.is_cuda:
+        return [torch.bfloat16, torch.float16] if has_fast_bfloat16(x.device) else [torch.float16]
+    if target.randomized or isinstance(target.model, Guarded) or not has_fast_bfloat16(x.device):
+        return []
+    if "work" not in target.memo:
+        target.memo["work"] = attempt(lambda: _work(fast_copy(target, x, safe_backward=False), x[:1])) or 0
+    return [torch.bfloat16] if target.memo["work"] >= _BFLOAT16_PAYS_FROM else []
 
 
-def attempt(work: Callable[[], Result]) -> Result | None:
-    """Try an optional way of running a model, and return None if it does not work."""
-    try:
-        return work()
-    except Exception as error:  # a user's model may refuse to be copied, rely on a layout, or lack a derivative
-        if is_out_of_memory(error):
-            raise
-        return None
+def half_copy(target: Target, x: Tensor, dtype: torch.dtype) -> Target | None:
+    """The fast copy in `dtype`, if it runs. In bfloat16 its logits are off by about a percent."""
+    copies = target.memo.setdefault("half_copies", {})
+    if dtype not in copies:
+        copies[dtype] = attempt(lambda: _halve(fast_copy(target, x, safe_backward=False), x[:2], dtype))
+    return None if copies[dtype] is None else replace(target, model=copies[dtype])
+
+
+def drop_half_copies(target: Target) -> bool:
+    """Keep later searches from the copies made so far. Returns whether there were any."""
+    copies = target.memo.get("half_copies", {})
+    target.memo["half_copies"] = dict.fromkeys(copies)
+    return any(model is not None for model in copies.values())
 
 
 def uncounted_logits(target: Target, probe: Tensor) -> Tensor:
@@ -70,7 +76,7 @@ def uncounted_logits(target: Target, probe: Tensor) -> Tensor:
 
 def _if_equivalent(target: Target, change: Callable[[Target, Tensor], None], probe: Tensor) -> nn.Module:
     def answers(model: nn.Module) -> tuple[Tensor, Tensor]:
-        with seeded("fast copy"), torch.no_grad():
+        with seeded("fast copy"), torch.no_grad(), true_float32(probe.device):
             return replace(target, model=model, ledger=Ledger()).guarded(probe)
 
     def build() -> nn.Module | None:
@@ -130,7 +136,7 @@ def _work(target: Target, image: Tensor) -> int:
     )
 
 
-def _halve(target: Target, x: Tensor) -> nn.Module:
-    halved = copy.deepcopy(target.model).bfloat16()
+def _halve(target: Target, x: Tensor, dtype: torch.dtype) -> nn.Module:
+    halved = copy.deepcopy(target.model).to(dtype)
     uncounted_logits(replace(target, model=halved), x)
     return halved

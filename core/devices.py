@@ -2,10 +2,20 @@
 
 import ctypes
 import platform
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from rvbench.core.errors import UserError
+
+Result = TypeVar("Result")
+
+# Only CUDA's allocator has an exception of its own. cuDNN finds no engine when it can get no workspace for any.
+_NO_MEMORY = (
+    *("out of memory", "can't allocate memory", "not enough memory", "invalid buffer size"),
+    *("_alloc_failed", "_allocation_failed", "unable to find an engine"),
+)
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
@@ -25,12 +35,25 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def has_tf32(device: torch.device) -> bool:
+    """Tensor cores that multiply float32 with a mantissa of 10 bits came together with those for bfloat16."""
+    return device.type == "cuda" and has_fast_bfloat16(device)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA has an exception of its own; each other allocator words a RuntimeError in its own way.
-    phrases = "out of memory", "can't allocate memory", "not enough memory", "invalid buffer size", "_alloc_failed"
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in phrases)
+        isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in _NO_MEMORY)
     )
+
+
+def attempt(work: Callable[[], Result]) -> Result | None:
+    """Try an optional way of running a model, and return None if it does not work."""
+    try:
+        return work()
+    except Exception as error:  # a user's model may refuse to be copied, rely on a layout, or lack a derivative
+        if is_out_of_memory(error):
+            raise
+        return None
 
 
 def keep_freed_memory() -> None:

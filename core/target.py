@@ -35,6 +35,8 @@ class Target:
     ledger: Ledger = field(default_factory=Ledger)
     memo: dict[str, Any] = field(default_factory=dict)  # costly things that depend on the model alone
     sigmoid: bool = False  # its `probabilities` are a single one, that of class 1
+    gradient_fails: bool = False  # taking one raised an error in the inspection, which has warned of it
+    rounding: float = 0.0  # how far a margin may be from the judge's, while float32 runs on the tensor cores
 
     def __call__(self, x: Tensor) -> Tensor:
         """Logits (B, K) of one forward pass."""

@@ -7,6 +7,8 @@ from rvbench.attacks.cascade.deterministic import attack_deterministic
 from rvbench.attacks.cascade.randomized import attack_randomized
 from rvbench.attacks.cascade.sparse import attack_sparse
 from rvbench.attacks.cascade.sparse_randomized import attack_sparse_randomized
+from rvbench.attacks.fast_copy import drop_half_copies
+from rvbench.attacks.safe_backward import gradient_errors
 from rvbench.core.norms import NORMS
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
@@ -21,6 +23,7 @@ class Cascade(Attack):
     shard_size = 1024
     pooled = True
     knows_detector = True
+    allows_for_rounding = True
     norms = ("linf", "l2", "l1", "l0")
 
     effort: Literal["standard", "thorough"] = "standard"  # thorough: many more restarts, for a figure to publish
@@ -30,9 +33,11 @@ class Cascade(Attack):
             search = attack_sparse_randomized if target.randomized else attack_sparse
         else:
             search = attack_randomized if target.randomized else attack_deterministic
-        points = search(target, x, y, threat, thorough=self.effort == "thorough")
-        if target.memo.get("bfloat16_copy") is not None and target.ledger.non_finite:  # rounding may be the only cause
-            target.memo["bfloat16_copy"], target.ledger.non_finite = None, False
+        with gradient_errors(ignored=False):  # it searches only on views whose gradient it has tried
+            points = search(target, x, y, threat, thorough=self.effort == "thorough")
+        if target.ledger.non_finite and drop_half_copies(target):  # rounding may be the only cause
+            target.ledger.non_finite = False
+            target.ledger.notes[:] = [note for note in target.ledger.notes if note.code != "half_precision"]
             return self(target, x, y, threat)
         return points
 

@@ -10,10 +10,12 @@ from torch import Tensor
 from rvbench.attacks.cascade.inside import by_image, inner_network, is_affine_in, training_copy
 from rvbench.attacks.cascade.repair import Repair
 from rvbench.attacks.cascade.views import INNER_LOGITS, Outputs, View, member_view, plain_view
-from rvbench.attacks.fast_copy import attempt, fast_copy
+from rvbench.attacks.fast_copy import fast_copy
 from rvbench.attacks.losses import margin
-from rvbench.attacks.safe_backward import SafeBackward
+from rvbench.attacks.safe_backward import Unfrozen
+from rvbench.core.devices import attempt
 from rvbench.core.model import Ensemble, Guarded, are_alike
+from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 
@@ -23,7 +25,8 @@ _INSET = 2.0**-22  # too little to move a margin, yet it survives scaling and sh
 
 def candidate_views(target: Target, x: Tensor, y: Tensor) -> list[View]:
     """The model as it is, and every other view that shows something else."""
-    views = _views(target, x, y)
+    with true_float32(x.device):  # views are told apart by small differences
+        views = _views(target, x, y)
     ties = [view for view in views if view.votes and _has_even_votes(view, x[:_PROBE_IMAGES])]
     return views + [
         replace(view, description=f"{view.description}, aiming at a tie", tie=True, rebuild=None) for view in ties
@@ -67,7 +70,7 @@ def _views(target: Target, x: Tensor, y: Tensor) -> list[View]:
 
     others = []
     if gradient is None:
-        unfrozen = plain_view(replace(fast, model=SafeBackward(model)))
+        unfrozen = plain_view(replace(fast, model=Unfrozen(model)))
         others.append(replace(unfrozen, description="a backward pass with the weights unfrozen", rebuild=None))
     if twin := attempt(partial(training_copy, fast, probe)):
         others.append(_surrogate_view(fast, twin.model, "the gradients of the model's training mode"))

@@ -4,7 +4,7 @@ It gives ever longer gradient runs to ever fewer images, and adds other searches
 """
 
 import math
-from functools import partial
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -25,15 +25,17 @@ from rvbench.attacks.cascade.views import (
     INNER_LOGITS,
     MEMBERS,
     View,
-    bfloat16_view,
+    half_view,
     plain_view,
     rank_views,
     success_margin,
 )
 from rvbench.attacks.cascade.windows import fine_areas, parallel_window_search, shrinking_areas, stripes, window_search
-from rvbench.attacks.fast_copy import attempt, fast_copy
+from rvbench.attacks.fast_copy import fast_copy
+from rvbench.core.errors import UserError
 from rvbench.core.model import Ensemble
 from rvbench.core.norms import NORMS
+from rvbench.core.precision import true_float32
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
@@ -80,7 +82,7 @@ def attack_deterministic(target: Target, x: Tensor, y: Tensor, threat: Threat, *
 
 def _search_through(view: View, state: SearchState, trial: Tensor) -> Pairs:
     x, y = state.x[trial], state.y[trial]
-    quick = bfloat16_view(view, state.target, x, y, state.threat, state.unit)
+    quick = half_view(view, state.target, x, y, state.threat, state.unit)
     objective = view.objective(y, torch.full_like(y, ANY_CLASS), state.unit)
     return Pairs(state, view, quick, activation_widths(objective, x[:8], state.threat))
 
@@ -97,8 +99,8 @@ def _run_mora(state: SearchState) -> None:
     fast, active = fast_copy(state.target, state.x, safe_backward=False), state.active()
     for part in fast.batches(len(active)):
         images = active[part]
-        points = attempt(partial(MORA(steps=20, targets=2), fast, state.x[images], state.y[images], state.threat))
-        if points is not None:  # mora refuses an ensemble whose answer is not that of its members
+        with suppress(UserError):  # mora refuses an ensemble whose answer is not that of its members
+            points = MORA(steps=20, targets=2)(fast, state.x[images], state.y[images], state.threat)
             state.offer(images, points, state.measure(images, points))
 
 
@@ -115,7 +117,8 @@ def _escalate(
     gain = _gain_of_scores(state) if searches and not is_partial else math.inf
     if gain > MISLEADING:
         target.note("escalated", "Gradients are missing or misleading, so they were estimated from scores.")
-        _search_without_gradients(state)
+        with true_float32(state.x.device):  # differences between scores would be lost in rounding
+            _search_without_gradients(state)
     active = len(state.active())
     has_settled = restart_nearest(state, searches, min(max(disagreement, gain), 1.0), gain)
     if searches and (len(state.active()) < active or not NORMS[state.threat.norm].is_box):
@@ -161,7 +164,7 @@ def _run_every_image(searches: list[Pairs]) -> None:
 def _gain_of_scores(state: SearchState) -> float:
     """Measure how much a short search without gradients adds to a few images' margins, as a share of their gain."""
     images = state.sample(8, 8)
-    before = state.margins[images] = state.measure(images, state.points[images])  # bfloat16 may have measured them
+    before = state.margins[images] = state.measure(images, state.points[images])  # 16 bits may have measured them
     progress = (before - state.clean_margin[images]).clamp_min(1e-6 * state.unit)
     parallel_window_search(state, images, fine_areas(44), together=11)
     gains = ((state.margins[images] - before) / progress).nan_to_num(0.0, 0.0, 0.0)

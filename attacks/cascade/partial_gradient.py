@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rvbench.attacks.cascade.views import View, lead
-from rvbench.attacks.fast_copy import attempt
 from rvbench.attacks.losses import rivals
+from rvbench.core.devices import attempt
 from rvbench.core.model import Guarded
+from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
@@ -35,7 +36,7 @@ def has_partial_gradient(
         wanted = rivals(real.forward(centre, 1).logits[0], y, 1)[:, 0]
 
     def leads(view: View, points: Tensor) -> Tensor:
-        with seeded("same draw"):
+        with seeded("same draw"), true_float32(x.device):
             return lead(view.forward(points, 1).scores, y, wanted).mean(0)
 
     @torch.no_grad()

@@ -11,7 +11,16 @@ from rvbench.attacks.best_points import BestPoints
 from rvbench.attacks.cascade.candidates import candidate_views
 from rvbench.attacks.cascade.partial_gradient import has_partial_gradient
 from rvbench.attacks.cascade.transfer import Transfer, warn_if_transfer_paid
-from rvbench.attacks.cascade.views import ANY_CLASS, Outputs, View, lead, plain_view, rank_views, success_margin
+from rvbench.attacks.cascade.views import (
+    ANY_CLASS,
+    Outputs,
+    View,
+    half_view,
+    lead,
+    plain_view,
+    rank_views,
+    success_margin,
+)
 from rvbench.attacks.losses import margin, rivals
 from rvbench.attacks.orthogonal_pgd import OrthogonalPGD
 from rvbench.core.model import Guarded
@@ -111,6 +120,7 @@ def attack_randomized(target: Target, x: Tensor, y: Tensor, threat: Threat, *, t
     for view in views:
         if view.description:
             target.note("escalated", f"Searched on {view.description}.")
+    views = [half_view(view, target, x[trial], y[trial], threat, state.unit) or view for view in views]
 
     def improve(
         view: View, images: Tensor, wanted: Tensor, start: Tensor, sizes: list[float], draws: int, ratings: int

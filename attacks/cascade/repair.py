@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rvbench.attacks.cascade.quantized import in_floating_point, is_quantized_operation
-from rvbench.attacks.fast_copy import attempt
+from rvbench.core.devices import attempt
 
 _STAIRCASES = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn"}
 _CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from rvbench.attacks.ascent import LossAndMargin, Objective, input_gradient
-from rvbench.attacks.fast_copy import attempt
+from rvbench.core.devices import attempt
 from rvbench.core.threat import Threat
 
 _ACTIVATIONS = {"relu", "leaky_relu", "relu6", "hardtanh", "gelu", "silu"}

@@ -29,7 +29,7 @@ class SearchState(BestPoints):
         self.clean_logits = torch.cat([outputs.logits[0] for outputs in outputs])
         self.unit = max(margin(self.clean_logits, y).abs().median().item(), 1e-30)
         # The judge recomputes each margin in another batch, so a success needs some room for rounding.
-        self.stop_above = self.unit * max(1e-4, 4 * torch.finfo(target.dtype).eps)
+        self.stop_above = self.unit * max(1e-4, 4 * torch.finfo(target.dtype).eps) + target.rounding
         self.clean_margin = torch.cat(
             [success_margin(s, y[p], self.unit)[0] for s, p in zip(outputs, parts, strict=True)]
         ).float()

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.ascent import LossAndMargin, Objective, ascend, input_gradient
-from rvbench.attacks.fast_copy import attempt, bfloat16_copy
+from rvbench.attacks.fast_copy import half_copy, half_types
 from rvbench.attacks.losses import logit_of, margin, without_class
+from rvbench.core.devices import attempt
 from rvbench.core.model import Ensemble, Guarded
+from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
@@ -26,6 +28,11 @@ class Outputs(NamedTuple):
     scores: Tensor
     logits: Tensor
     alarm: Tensor | None = None
+
+
+class Slope(NamedTuple):
+    gradient: Tensor
+    margin: Tensor
 
 
 @dataclass(frozen=True)
@@ -98,7 +105,7 @@ def plain_view(target: Target, *, surrogate: bool = False) -> View:
 
     route = getattr(type(target.model), "guarded_surrogate", Guarded.guarded_surrogate)
     stands_in = surrogate and route is not Guarded.guarded_surrogate
-    return View(forward, error=torch.inf if stands_in else 0.0, rebuild=plain_view)
+    return View(forward, error=torch.inf if stands_in else 0.0, rebuild=partial(plain_view, surrogate=surrogate))
 
 
 def member_view(target: Target) -> View:
@@ -136,17 +143,31 @@ def rank_views(views: list[View], real: View, x: Tensor, y: Tensor, threat: Thre
     return [view for _, view in sorted(trials, key=lambda trial: (trial[1].description != MEMBERS, -trial[0]))]
 
 
-def bfloat16_view(view: View, target: Target, x: Tensor, y: Tensor, threat: Threat, unit: float) -> View | None:
-    """The view in bfloat16, if that is faster and the radius is not lost in its rounding."""
-    if view.rebuild is None or target.randomized or isinstance(target.model, Guarded):
+def half_view(view: View, target: Target, x: Tensor, y: Tensor, threat: Threat, unit: float) -> View | None:
+    """The view in 16 bits, if that is faster and the radius is not lost in its rounding."""
+    if view.rebuild is None:
         return None
-    if (halved := bfloat16_copy(target, x)) is None:
-        return None
-    points, any_class, quick = threat.random_point(x), torch.full_like(y, ANY_CLASS), view.rebuild(halved)
-    (gradient, current), (rough_gradient, rough) = (
-        input_gradient(each.objective(y, any_class, unit), points) for each in (view, quick)
-    )
-    gain, rough_gain = ((threat.direction(g) * gradient).sum((1, 2, 3)) for g in (gradient, rough_gradient))
-    error = 2 * (current.margin - rough.margin).abs().max().item()
-    is_faithful = (rough_gain / gain).nanmedian() > 0.97 and error < 0.25 * threat.eps * gain.median()
-    return replace(quick, error=error) if is_faithful else None
+    for dtype in half_types(target, x):
+        if (halved := half_copy(target, x, dtype)) is None:
+            continue
+        points, quick, non_finite = threat.random_point(x), view.rebuild(halved), target.ledger.non_finite
+        exact, rough = (attempt(partial(slope_of, each, points, y, unit)) for each in (view, quick))
+        target.ledger.non_finite = non_finite  # an overflow fails the trial, and nothing else
+        if exact and rough and (error := rounding_error(exact, rough, threat, 0.25)) is not None:
+            target.note("half_precision", f"Most gradients were taken in {str(dtype).removeprefix('torch.')}.")
+            return replace(quick, error=max(error, view.error))
+    return None
+
+
+def slope_of(view: View, points: Tensor, y: Tensor, unit: float) -> Slope:
+    """On the same draws every time, so that two precisions can be compared."""
+    with seeded("slope"):
+        gradient, current = input_gradient(view.objective(y, torch.full_like(y, ANY_CLASS), unit), points)
+    return Slope(gradient, current.margin)
+
+
+def rounding_error(exact: Slope, rough: Slope, threat: Threat, share: float) -> float | None:
+    """How far rough margins may be off. None if that is more than `share` of a step's gain, or if steps go astray."""
+    gain, rough_gain = ((threat.direction(each.gradient) * exact.gradient).sum((1, 2, 3)) for each in (exact, rough))
+    error = 2 * (exact.margin - rough.margin).abs().max().item()
+    return error if (rough_gain / gain).nanmedian() > 0.97 and error < share * threat.eps * gain.median() else None

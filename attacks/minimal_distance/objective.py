@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rvbench.attacks.fast_copy import attempt
 from rvbench.attacks.losses import margin, targeted_margin
+from rvbench.core.devices import attempt
 from rvbench.core.model import Guarded
 from rvbench.core.target import Target
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rvbench.core.keys import digest
+from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger
 from rvbench.core.threat import Threat
@@ -16,7 +17,7 @@ from rvbench.evaluation.cells import JUDGE_VERSION, Cell, NamedAttack
 from rvbench.evaluation.dry_run import plan_work
 from rvbench.evaluation.failures import Failure
 from rvbench.evaluation.freshness import read_fresh
-from rvbench.evaluation.judge import require_finite_logits, true_float32
+from rvbench.evaluation.judge import require_finite_logits
 from rvbench.evaluation.kept_points import Keep
 from rvbench.evaluation.prepared import Conditions, PreparedModel, prepare
 from rvbench.evaluation.runner import Grid, run_grids

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from rvbench.attacks.ascent import expected_loss, input_gradient
+from rvbench.attacks.safe_backward import gradient_errors
+from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger
 from rvbench.defenses import recipes
-from rvbench.evaluation.judge import true_float32
 from rvbench.evaluation.prepared import Conditions, PreparedModel, prepare
 from rvbench.evaluation.runner import Grid
 from rvbench.evaluation.scheduler import PendingModel
@@ -98,6 +99,6 @@ def _seconds_per_pass(prepared: PreparedModel) -> float:
     x, y = (tensor.to(prepared.conditions.device) for tensor in prepared.conditions.images[: target.batch_size])
     for _ in range(2):
         started = time.perf_counter()
-        with seeded("plan_work"), true_float32(x.device):
+        with seeded("plan_work"), true_float32(x.device), gradient_errors(ignored=target.gradient_fails):
             input_gradient(expected_loss(target, y), x)[0].sum().item()
     return (time.perf_counter() - started) / len(x)

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from rvbench.attacks.ascent import cosine_steps
 from rvbench.attacks.minimal_distance.objective import Objective
+from rvbench.attacks.safe_backward import gradient_errors
 from rvbench.core.errors import UserError
 from rvbench.core.norms import NORMS
+from rvbench.core.precision import true_float32
 from rvbench.core.radius import format_eps
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 from rvbench.data.images import Images
-from rvbench.evaluation.judge import true_float32
 
 LEVELS = 255
 STEPS, RANDOM_ROUNDINGS = 30, 20
@@ -84,7 +85,7 @@ def onto_grid(target: Target, points: Tensor, x: Tensor, y: Tensor, threat: Thre
     result = rounded(points, x, threat)
     if target.randomized:
         return result
-    with true_float32(x.device):
+    with true_float32(x.device), gradient_errors(ignored=target.gradient_fails):
         for part in target.batches(len(x)):
             logits, alarm = target.guarded(points[part])
             objective = Objective.of(target, logits, alarm)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from rvbench.core.files import atomic_write
+from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded
 from rvbench.evaluation.cells import Cell
-from rvbench.evaluation.judge import true_float32
 from rvbench.evaluation.kept_points import EXAMPLES, most_harmed
 from rvbench.evaluation.prepared import PreparedModel, prepare
 from rvbench.records.outcomes import Outcomes, worst_case_choice

@@ -204,6 +204,7 @@ def _gradient_findings(target: Target, x: Tensor, y: Tensor) -> list[Finding]:
     except Exception as error:  # a user's backward can raise anything
         if is_out_of_memory(error):
             raise
+        target.gradient_fails = True
         message = f"Taking a gradient fails ({describe_error(error)}). {cure}"
         return [Finding("no_gradients", message)]
     if gradient is None:

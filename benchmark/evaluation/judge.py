@@ -1,14 +1,11 @@
 """Attacks propose, the judge decides: on the unmodified model, and on draws that no attack has seen."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from rvbench.core.errors import UserError
+from rvbench.core.precision import true_float32
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 from rvbench.records.outcomes import Outcomes
@@ -63,34 +60,3 @@ def judge(target: Target, points: Tensor, y: Tensor, *, clean: bool, wanted: Ten
         selection = withstood(draws) if target.randomized else score
     require_finite_logits(target, "on clean images" if clean else "on attacked images")
     return Outcomes(score, selection, draws)
-
-
-@contextmanager
-def true_float32(device: torch.device) -> Iterator[None]:
-    """No TF32 and no autocast of the caller's: either can move a point across the boundary.
-
-    Attacks run under it too, or they would stop at points that fool the model only in TF32. torch has an old and a new
-    set of switches, and raises when code reads an old one that disagrees with the new.
-    """
-    backends: Any = torch.backends
-    cudnn, onednn = backends.cudnn, backends.mkldnn
-    switches = backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv, onednn.rnn
-    before = [switch.fp32_precision for switch in switches]
-    old_cudnn, old_matmul = True, "highest"  # as they are for a caller who uses the new switches alone
-    with suppress(RuntimeError):
-        old_cudnn = cudnn.allow_tf32
-    with suppress(RuntimeError):
-        old_matmul = torch.get_float32_matmul_precision()
-
-    def set_all(allow_tf32: bool, matmul: str, precisions: list[str]) -> None:
-        cudnn.allow_tf32 = allow_tf32
-        torch.set_float32_matmul_precision(matmul)
-        for switch, precision in zip(switches, precisions, strict=True):
-            switch.fp32_precision = precision
-
-    set_all(False, "highest", ["ieee"] * len(switches))
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        set_all(old_cudnn, old_matmul, before)

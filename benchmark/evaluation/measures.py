@@ -9,7 +9,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from rvbench.attacks.safe_backward import gradient_errors
 from rvbench.core.keys import digest
+from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger, Target
 from rvbench.data.images import Images
@@ -17,7 +19,6 @@ from rvbench.evaluation.adaptation import unchanged_weights
 from rvbench.evaluation.cells import JUDGE_VERSION
 from rvbench.evaluation.failures import Failure
 from rvbench.evaluation.freshness import read_fresh, torch_release
-from rvbench.evaluation.judge import true_float32
 from rvbench.evaluation.prepared import Conditions, PreparedModel
 from rvbench.evaluation.scheduler import PendingModel, Scheduler
 from rvbench.evaluation.shards import within_memory
@@ -62,7 +63,12 @@ def run_work(work: Work, on_pass: Callable[[int], object] | None = None) -> Json
     def once() -> Json:
         started, target = time.perf_counter(), replace(work.target, ledger=Ledger(on_pass=on_pass))
         x, y = (tensor.to(work.device) for tensor in work.images[:])
-        with seeded(work.measure.kind, work.seed, work.start), true_float32(work.device), unchanged_weights(target):
+        with (
+            seeded(work.measure.kind, work.seed, work.start),
+            true_float32(work.device),
+            gradient_errors(ignored=target.gradient_fails),
+            unchanged_weights(target),
+        ):
             values = work.measure.values(target, x, y, is_first=not work.start)
         return {
             "values": values,

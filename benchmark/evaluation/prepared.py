@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from importlib.metadata import version
+from importlib.util import find_spec
 
 import torch
 
@@ -13,6 +14,7 @@ from rvbench.core.devices import gibibytes
 from rvbench.core.errors import Finding, UserError
 from rvbench.core.fingerprint import tensor_digest
 from rvbench.core.keys import digest
+from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.data.images import Images
@@ -20,7 +22,6 @@ from rvbench.evaluation.eight_bit import require_eight_bit
 from rvbench.evaluation.freshness import torch_release
 from rvbench.evaluation.goals import ORDINARY, Goal
 from rvbench.evaluation.inspection import accuracy_findings, inspect_model
-from rvbench.evaluation.judge import true_float32
 from rvbench.evaluation.labels import label_findings
 from rvbench.evaluation.shards import clean_outcomes, hardware, within_memory
 from rvbench.evaluation.targeted import wanted_classes
@@ -68,8 +69,8 @@ class Conditions:
         )
 
     def shard_slices(self, most: int) -> list[slice]:
-        """Those of large images are larger on a GPU. Its memory plays no part, so that a job can resume on another."""
-        return list(self.images.slices(most, 2**26) if self.device.type == "cuda" else self.images.slices(most))
+        """They are larger on a GPU, to fill its batches. Its memory plays no part, so a job can resume on another."""
+        return list(self.images.slices(10 * most, 2**26) if self.device.type == "cuda" else self.images.slices(most))
 
     def fields(self) -> Sample:
         return {"dataset": self.dataset, "profile": self.profile, "n": len(self.images), "seed": self.seed}
@@ -86,9 +87,8 @@ class Conditions:
 
 @cache
 def _versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {
-        name: version(name) for name in ("rvbench", "torch", "pyautoattack")
-    }
+    installed = (name for name in ("rvbench", "torch", "pyautoattack") if find_spec(name))
+    return {"python": platform.python_version()} | {name: version(name) for name in installed}
 
 
 @dataclass

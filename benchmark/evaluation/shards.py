@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.base import Attack
+from rvbench.attacks.safe_backward import gradient_errors
+from rvbench.attacks.tensor_cores import on_tensor_cores
 from rvbench.core.devices import is_out_of_memory
 from rvbench.core.errors import UserError
 from rvbench.core.progress import say
@@ -21,7 +23,7 @@ from rvbench.core.threat import Threat
 from rvbench.data.images import Images
 from rvbench.evaluation.adaptation import unchanged_weights
 from rvbench.evaluation.eight_bit import onto_grid, reachable, report_radius
-from rvbench.evaluation.judge import check_proposal, judge, require_finite_logits, true_float32
+from rvbench.evaluation.judge import check_proposal, judge, require_finite_logits
 from rvbench.evaluation.kept_points import Harmed, Keep, most_harmed
 from rvbench.evaluation.targeted import two_class_problems
 from rvbench.records.outcomes import Outcomes, concatenate
@@ -92,12 +94,16 @@ def propose(name: str, attack: Attack, target: Target, x: Tensor, y: Tensor, thr
     """The attack's checked points for all of `x`."""
     if not threat.eps or not len(x):
         return x
-    parts = [slice(None)] if attack.pooled else target.batches(len(x), getattr(attack, "draws", 1))
-    with torch.enable_grad(), true_float32(x.device), unchanged_weights(target):
-        # Copies, so that an attack which writes to its arguments cannot move the centre of its own ball.
-        proposals = [(attack(target, x[rows].clone(), y[rows].clone(), threat), x[rows]) for rows in parts]
-    require_finite_logits(target, f"at a point that {name} tried")
-    return torch.cat([check_proposal(name, points, clean, threat) for points, clean in proposals])
+
+    def search(target: Target, x: Tensor, y: Tensor) -> Tensor:
+        parts = [slice(None)] if attack.pooled else target.batches(len(x), getattr(attack, "draws", 1))
+        with torch.enable_grad(), gradient_errors(ignored=target.gradient_fails), unchanged_weights(target):
+            # Copies, so that an attack which writes to its arguments cannot move the centre of its own ball.
+            proposals = [(attack(target, x[rows].clone(), y[rows].clone(), threat), x[rows]) for rows in parts]
+        require_finite_logits(target, f"at a point that {name} tried")
+        return torch.cat([check_proposal(name, points, clean, threat) for points, clean in proposals])
+
+    return on_tensor_cores(search, target, x, y, threat, confirm=not attack.allows_for_rounding)
 
 
 def clean_outcomes(

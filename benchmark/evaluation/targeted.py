@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from rvbench.core.errors import UserError
 from rvbench.core.model import Guarded, as_logits
+from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger, Target, as_logarithms
 from rvbench.data.images import Images
-from rvbench.evaluation.judge import DRAWS, true_float32
+from rvbench.evaluation.judge import DRAWS
 
 # The temperature at which the other classes share the gradient, as shares of the gap and of the logits' spread.
 _OF_GAP, _OF_SPREAD = 0.25, 0.05

@@ -10,7 +10,7 @@ import rvbench
 from helpers import Linear, linear_problem
 from rvbench.attacks.cascade.repair import Repair
 from rvbench.attacks.cascade.state import SearchState
-from rvbench.attacks.cascade.views import bfloat16_view, plain_view
+from rvbench.attacks.cascade.views import half_view, plain_view
 from rvbench.attacks.fast_copy import fast_copy
 from rvbench.core.fingerprint import tensor_digest
 from rvbench.core.model import Guarded
@@ -192,12 +192,12 @@ def test_searching_in_bfloat16_is_still_exact(bfloat16_pays):
 
 def test_bfloat16_is_not_used_where_its_rounding_hides_the_radius(bfloat16_pays):
     model, x, y = linear_problem(n=24)
-    assert bfloat16_view(plain_view(Target(model)), Target(model), x, y, Threat("linf", 0.001), 1.0) is None
+    assert half_view(plain_view(Target(model)), Target(model), x, y, Threat("linf", 0.001), 1.0) is None
 
 
 def test_a_success_in_bfloat16_counts_only_if_the_real_model_agrees(bfloat16_pays):
     model, x, y = linear_problem(n=24)
     target, threat = Target(model), Threat("linf", 0.03)
-    state, view = SearchState(target, x, y, threat), bfloat16_view(plain_view(target), target, x, y, threat, 1.0)
+    state, view = SearchState(target, x, y, threat), half_view(plain_view(target), target, x, y, threat, 1.0)
     margins = state.checked(torch.arange(24), x, torch.full((24,), view.error / 2), view)
     assert view.error / 2 > state.stop_above and (margins < 0).all()

@@ -9,7 +9,7 @@ from helpers import linear_problem
 from rvbench.attacks import attacks
 from rvbench.attacks.ascent import expected_loss
 from rvbench.attacks.cascade.softening import activation_widths, softening
-from rvbench.attacks.fast_copy import bfloat16_copy
+from rvbench.attacks.fast_copy import half_types
 from rvbench.attacks.losses import margin
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
@@ -93,8 +93,8 @@ def test_a_transformer_is_searched_in_bfloat16_and_loses_no_image(monkeypatch):
     exact = rvbench.evaluate(model, images, eps=0.1).robust
     monkeypatch.setattr("rvbench.attacks.fast_copy.has_fast_bfloat16", lambda device: True)
     large = nn.Sequential(nn.Flatten(1, 2), nn.TransformerEncoderLayer(192, 3, 768, batch_first=True), nn.Flatten())
-    assert bfloat16_copy(Target(large.eval()), torch.rand(2, 1, 64, 192)) is not None
-    assert bfloat16_copy(Target(model), images[0]) is None  # too small to gain
+    assert half_types(Target(large.eval()), torch.rand(2, 1, 64, 192)) == [torch.bfloat16]
+    assert half_types(Target(model), images[0]) == []  # too small to gain
 
     monkeypatch.setattr("rvbench.attacks.fast_copy._BFLOAT16_PAYS_FROM", 0)
     types = []

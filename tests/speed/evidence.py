@@ -22,9 +22,9 @@ from rvbench.attacks import attacks
 from rvbench.catalogue.inputs import Inputs
 from rvbench.core.devices import keep_freed_memory, pick_device
 from rvbench.core.fingerprint import tensor_digest
+from rvbench.core.precision import true_float32
 from rvbench.core.radius import format_eps, parse_eps
 from rvbench.core.target import Target
-from rvbench.evaluation.judge import true_float32
 from rvbench.evaluation.shards import hardware
 from rvbench.models.loading import load_model
 from rvbench.models.named import NamedModel, tensors_of

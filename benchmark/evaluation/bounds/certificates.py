@@ -5,6 +5,7 @@ from torch import Tensor
 
 from rvbench.core.errors import UserError
 from rvbench.core.model import eval_mode
+from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
@@ -12,7 +13,7 @@ from rvbench.evaluation.bounds.graph import Node, evaluate, unsupported
 from rvbench.evaluation.bounds.prover import Prover
 from rvbench.evaluation.bounds.region import require_supported_norm
 from rvbench.evaluation.bounds.tracing import trace
-from rvbench.evaluation.judge import require_finite_logits, true_float32
+from rvbench.evaluation.judge import require_finite_logits
 
 COMPARED_AT_ONCE = 16  # every node's value is held in float64 for so many images
 AGREEMENT = 1e-4  # between the graph and the model, as a share of the largest logit
