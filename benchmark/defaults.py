@@ -4,10 +4,10 @@ DEFAULT_DATASET = "fashion-mini"
 DEFAULT_ATTACK = "cascade"
 
 # Test images where --n is not given; a smaller test set is used whole.
-RUN_IMAGES = {"quick": 128, "small": 1000, "medium": 1000, "paper": 10_000}
-TRANSFER_IMAGES = {"quick": 500, "small": 1000, "medium": 1000, "paper": 2000}
-DETECT_IMAGES = {"quick": 128, "small": 1000, "medium": 1000, "paper": 10_000}
-AUDIT_IMAGES = {"quick": 128, "small": 256, "medium": 256, "paper": 1000}
+RUN_IMAGES = {"quick": 128, "small": 1000, "medium": 1000, "gpu": 10_000, "paper": 10_000}
+TRANSFER_IMAGES = {"quick": 500, "small": 1000, "medium": 1000, "gpu": 2000, "paper": 2000}
+DETECT_IMAGES = {"quick": 128, "small": 1000, "medium": 1000, "gpu": 10_000, "paper": 10_000}
+AUDIT_IMAGES = {"quick": 128, "small": 256, "medium": 256, "gpu": 1000, "paper": 1000}
 
 
 def default_profile(dataset: str) -> str:

@@ -10,7 +10,8 @@ from typing_extensions import dataclass_transform
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.radius import parse_number
 
-PROFILES = ("quick", "small", "medium", "paper")
+PROFILES = ("quick", "small", "medium", "gpu", "paper")
+_STARTS_FROM = {"medium": "small", "gpu": "paper"}
 
 Profiles = Mapping[str, Mapping[str, Any]]
 
@@ -23,8 +24,8 @@ class Method:
 
     Defaults are the published settings, that is the `paper` profile. `profiles` overrides them by key: a profile
     ("quick"), a dataset family ("fashion") or both ("paper/fashion"), the later form winning. `medium` starts from
-    the overrides of `small`. A subclass inherits the overrides of its parents, except for the settings that it
-    declares again.
+    the overrides of `small`, and `gpu` from those of `paper`. A subclass inherits the overrides of its parents, except
+    for the settings that it declares again.
     """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
@@ -61,7 +62,7 @@ class Method:
         if profile not in PROFILES:
             raise unknown_name("profile", profile, PROFILES)
         values: dict[str, Any] = {}
-        levels = ["small", profile] if profile == "medium" else [profile]
+        levels = [_STARTS_FROM[profile], profile] if profile in _STARTS_FROM else [profile]
         for parent in reversed(cls.__mro__):
             values = {name: value for name, value in values.items() if name not in vars(parent)}
             for key in (*levels, family, *(f"{level}/{family}" for level in levels)):

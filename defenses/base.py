@@ -31,7 +31,11 @@ class Defense(Method):
     shift: int = 4  # augmentation: the largest translation, in pixels
     flip: bool = True
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    average_decay: float = 0.0  # of a moving average of the weights, which is validated and kept; 0 is off
 
+    # True, in the class itself and not by inheritance, where its loss keeps the promise of `Stage.replayable`.
+    replayable: ClassVar[bool] = False
+    added_settings: ClassVar[tuple[str, ...]] = ("average_decay",)
     profiles: ClassVar[Profiles] = {"quick": {"shift": 0, "flip": False}, "fashion": {"shift": 0}}
 
     def __post_init__(self) -> None:
@@ -40,6 +44,11 @@ class Defense(Method):
         # A count whose default is 0 belongs to an optional stage, which 0 leaves out.
         self.require_positive(*(name for name in counted if getattr(type(self), name, None) != 0))
         parse_eps(self.train_eps, "linf")
+        self.require_shares("average_decay")
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.replayable = vars(cls).get("replayable", False)
 
     def build(self, task: Task) -> nn.Module:
         """The untrained model."""
@@ -117,6 +126,7 @@ class LossDefense(Defense):
             descent=self.descent(),
             validate=lambda x, y: self.validate(model, x, y),
             keep_best=self.keep_best,
+            replayable=self.replayable,
         )
 
     def stages(self, model: nn.Module, workshop: TrainingContext) -> list[Stage]:

@@ -6,3 +6,4 @@ class Standard(LossDefense):
     """Ordinary training on clean images: the undefended reference."""
 
     citation = "He et al., CVPR 2016"
+    replayable = True

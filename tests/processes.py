@@ -170,7 +170,8 @@ class Command:
 
 
 def die_at_step(count):
-    """kill -9 once this process has made `count` steps of training."""
+    """kill -9 once this process has made `count` steps of training, with a checkpoint after every epoch."""
+    from rvbench.defenses.training import checkpoints
     from rvbench.defenses.training.trainer import Trainer
 
     step, made = Trainer.step, []
@@ -182,7 +183,7 @@ def die_at_step(count):
             os.kill(os.getpid(), signal.SIGKILL)
         return loss
 
-    Trainer.step = counted
+    Trainer.step, checkpoints.PATIENCE = counted, 0
 
 
 def limit_file_size(size):

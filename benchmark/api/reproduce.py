@@ -60,13 +60,13 @@ def reproduce(
     for paper_run, exhibit in steps:
         paper_run.check(exhibit.jobs(paper_run.scale))
     with one_command(dry_run):
-        records, failures = _plan(steps) if dry_run else _run(steps, Path(results).expanduser())
+        records, failures = _plan(steps) if dry_run else run_exhibits(steps, Path(results).expanduser())
     if failures:
         raise PartlyFailed(failures, records)
     return records
 
 
-def _run(steps: Sequence[tuple[PaperRun, Exhibit]], folder: Path) -> tuple[list[PaperReport], list[Failure]]:
+def run_exhibits(steps: Sequence[tuple[PaperRun, Exhibit]], folder: Path) -> tuple[list[PaperReport], list[Failure]]:
     records, failures = {}, []
     for place, (paper_run, exhibit) in enumerate(steps, 1):
         name, report = paper_run.paper.name, folder / "reports" / _folder_name(paper_run)

@@ -55,7 +55,9 @@ setup_options = together(
         help="Scale image files' shorter side and crop the centre, like 256:224, or as the model was trained.",
     ),
     click.option("--classes", metavar="FILE", help="The names of the model's outputs in order: text or JSON."),
-    click.option("--profile", metavar="quick|small|medium|paper", help="[default: quick on fashion-mini, else small]"),
+    click.option(
+        "--profile", metavar="quick|small|medium|gpu|paper", help="[default: quick on fashion-mini, else small]"
+    ),
     click.option("--seed", type=int, help="[default: 0]"),
     click.option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:1 or mps. [default: auto]"),
     click.option("--batch-size", type=int, help="Images a pass."),

@@ -12,7 +12,7 @@ from rvbench.records.schema import PaperReport
 @click.command()
 @paper_options
 @click.option("--figure", multiple=True, metavar="NUMBERS", help="Only these figures.")
-@click.option("--profile", metavar="quick|small|medium|paper", help="quick runs on fashion-mini. [default: small]")
+@click.option("--profile", metavar="quick|small|medium|gpu|paper", help="quick runs on fashion-mini. [default: small]")
 @click.option("--data-dir", metavar="DIR", help="Where the datasets are, if not in the cache. [$RVBENCH_DATA]")
 @click.option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:1 or mps. [default: auto]")
 @click.option("--batch-size", type=int, help="Images a pass.")

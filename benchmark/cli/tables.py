@@ -9,7 +9,7 @@ from rvbench.cli.output import given
 
 @click.command()
 @paper_options
-@click.option("--profile", metavar="quick|small|medium|paper", help="[default: the largest that your store has]")
+@click.option("--profile", metavar="quick|small|medium|gpu|paper", help="[default: the largest that your store has]")
 @click.option("--output", metavar="DIR", help="Also write all formats and the figures there.")
 @click.option(
     "--results",

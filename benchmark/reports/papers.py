@@ -71,7 +71,7 @@ def paper_sections(results: Results, exhibits: Sequence[Exhibit] | None = None) 
     if left_out := [each.name for each in chosen if not each.jobs(scale)]:
         opening.parts.append(f"The profile {scale.profile} leaves out {', '.join(left_out)}.")
     tables = [table_section(results, each) for each in chosen if each.jobs(scale)]
-    return [opening, *tables, *([] if exhibits else [claims_section(results)])]
+    return [opening, *tables, *([claims_section(results)] if claims_at(results) and not exhibits else [])]
 
 
 def render(sections: Sequence[Section], table_format: str) -> str:

@@ -28,6 +28,7 @@ class FastTraining(AdversarialTraining):
     """Fast adversarial training: one gradient step from a random start."""
 
     citation = "Wong, Rice and Kolter, ICLR 2020"
+    replayable = True
 
     schedule: ScheduleName = "linear"  # with the warm-up, a triangle
     warmup: float = 0.5
@@ -37,6 +38,8 @@ class FastTraining(AdversarialTraining):
         "quick": {"epochs": 30},
         "small": {"epochs": 12},
         "medium": {"epochs": 16, "warmup": 0.05},
+        "gpu": {"arch": "wrn28_10", "epochs": 15, "batch_size": 256, "validate_after": 0.5}
+        | {"optimizer": "sgd", "lr": 0.2, "weight_decay": 5e-4, "clip_norm": 0.0},
         "small/tiny-imagenet": {"warmup": 0.1},  # under the slower rise, the model settles on a constant output
     }
 

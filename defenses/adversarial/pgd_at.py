@@ -61,7 +61,11 @@ class AdversarialTraining(WarmStart, LossDefense):
         return replace(self, train_eps=self.train_eps * batch.progress / self.eps_warmup)
 
     def stage(self, model: nn.Module) -> Stage:
-        return replace(super().stage(model), loss=lambda batch: self.at(batch).loss(model, batch))
+        return replace(
+            super().stage(model),
+            loss=lambda batch: self.at(batch).loss(model, batch),
+            replayable=self.replayable and not self.eps_warmup,
+        )
 
     def validate(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         return accuracy_under(PGD(steps=10), self.threat, model)(x, y)
@@ -72,6 +76,7 @@ class PGDTraining(AdversarialTraining):
     """Training on the points that PGD finds."""
 
     citation = "Madry et al., ICLR 2018; early stopping from Rice, Wong and Kolter, ICML 2020"
+    replayable = True
 
     attack_steps: int = 10
     attack_step_size: float = 0.25  # as a fraction of train_eps

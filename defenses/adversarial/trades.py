@@ -26,6 +26,7 @@ class TRADES(AdversarialTraining):
     """Clean cross-entropy plus the largest change of the prediction within the ball."""
 
     citation = "Zhang et al., ICML 2019"
+    replayable = True
 
     beta: float = 6.0  # weight of the divergence
     attack_steps: int = 10

@@ -70,6 +70,7 @@ class ACN(Vanilla):
     """An ensemble whose members learn features that a contrastive projector cannot align."""
 
     citation = "Adversarial Contrastive Network Ensembles (anonymous submission)"
+    replayable = True
 
     diversity_weight: float = 0.075  # lambda
     temperature: float = 0.07
@@ -86,17 +87,13 @@ class ACN(Vanilla):
 
     def losses(self, model: ProjectedEnsemble, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """L_c, which moves heads and extractors; L_cont, the projector only; and L_div, the extractors only."""
-        features, logits = [], []
-        for member, x in zip(model.members, self.member_inputs(model, batch), strict=True):
-            assert isinstance(member, Network)
-            features.append(member.features(x))
-            logits.append(member.head(features[-1]))
+        features, logits = self.member_outputs(model, batch)
         with torch.autocast(batch.x.device.type, enabled=False):
-            unit, y = gathered(functional.normalize(torch.stack(features).float(), dim=-1), 1), gathered(batch.y)
+            unit, y = gathered(functional.normalize(features.float(), dim=-1), 1), gathered(batch.y)
             fixed = {name: weights.detach() for name, weights in model.projector.named_parameters()}
             contrastive = contrastive_loss(model.projector(unit.detach()), y, self.temperature)
             diversity = diversity_loss(functional_call(model.projector, fixed, unit), y)
-        return classification_loss(torch.stack(logits), batch.y), contrastive, diversity
+        return classification_loss(logits, batch.y), contrastive, diversity
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         assert isinstance(model, ProjectedEnsemble)
@@ -126,6 +123,8 @@ class ACN(Vanilla):
 @defenses.register("acn_advt")
 class AdversarialACN(AdversarialVanilla, ACN):
     """ACN with each member trained on its own PGD examples."""
+
+    replayable = True
 
     attack_steps: int = 5
     diversity_weight: float = 0.2

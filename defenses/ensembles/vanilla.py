@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -11,7 +12,8 @@ from rvbench.core.method import Profiles
 from rvbench.core.model import Ensemble
 from rvbench.defenses.base import LossDefense, defenses
 from rvbench.defenses.networks import network
-from rvbench.defenses.networks.layers import Task
+from rvbench.defenses.networks.layers import Network, Task
+from rvbench.defenses.training.replay import side_by_side
 from rvbench.defenses.training.stage import Batch
 from rvbench.defenses.training.validation import accuracy_under
 
@@ -43,6 +45,7 @@ class Vanilla(EnsembleDefense):
     """An ensemble with no diversity term: the baseline of the ACN paper."""
 
     citation = "Adversarial Contrastive Network Ensembles (anonymous submission), Eq. 1"
+    replayable = True
 
     train_eps: float = 0.031  # also the radius of the FGSM that selects the epoch
     keep_best: bool = True
@@ -65,10 +68,23 @@ class Vanilla(EnsembleDefense):
         attack = PGD(steps=self.attack_steps, step_size=1 / 3)
         return [self.craft(attack, member, batch.x, batch.y) for member in model.members]
 
+    def member_outputs(self, model: Ensemble, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The members' features (M, B, D) and logits (M, B, K)."""
+
+        def outputs(member: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+            assert isinstance(member, Network)
+            features = member.features(x)
+            return features, member.head(features)
+
+        branches = [
+            partial(outputs, *pair) for pair in zip(model.members, self.member_inputs(model, batch), strict=True)
+        ]
+        features, logits = zip(*side_by_side(branches, batch.x.device), strict=True)
+        return torch.stack(features), torch.stack(logits)
+
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         assert isinstance(model, Ensemble)
-        logits = [member(x) for member, x in zip(model.members, self.member_inputs(model, batch), strict=True)]
-        batch.logged["classification_loss"] = classification_loss(torch.stack(logits), batch.y)
+        batch.logged["classification_loss"] = classification_loss(self.member_outputs(model, batch)[1], batch.y)
         return batch.logged["classification_loss"]
 
     def validate(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
@@ -80,6 +96,7 @@ class AdversarialVanilla(Vanilla):
     """The plain ensemble with each member trained on its own PGD examples."""
 
     citation = "Adversarial Contrastive Network Ensembles (anonymous submission), Sec. 5"
+    replayable = True
 
     attack_steps: int = 5
 

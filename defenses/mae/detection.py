@@ -85,9 +85,10 @@ class GuidedDetection(Defense):
             optimizer="adamw", lr=lr, weight_decay=self.weight_decay, schedule="cosine", warmup=warmup
         )
 
-    def with_adversarial(self, attacked: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    def with_adversarial(self, attacked: nn.Module, x: Tensor, y: Tensor, *, one_pass: bool = False) -> Tensor:
         """The batch followed by its least-likely one-step examples (Eq. 3)."""
-        return torch.cat([x, self.craft(LeastLikelyFGSM(printed_sign=self.printed_sign), attacked, x, y)])
+        attack = LeastLikelyFGSM(printed_sign=self.printed_sign, one_pass=one_pass)
+        return torch.cat([x, self.craft(attack, attacked, x, y)])
 
     def detector_pairs(self, guide: Guide, x: Tensor, y: Tensor) -> Tensor:
         if not self.detector_eps_range:
@@ -117,6 +118,7 @@ class GuidedDetection(Defense):
                 batch_size=self.batch_size,
                 descent=self.descent(self.guide_lr, warmup=0.05),
                 validate=accuracy(guide),
+                replayable=self.replayable,
             ),
             Stage(
                 name="detector",
@@ -126,5 +128,6 @@ class GuidedDetection(Defense):
                 batch_size=self.batch_size,
                 descent=self.descent(self.detector_lr, warmup=0.05),
                 validate=detection_accuracy,
+                replayable=self.replayable,
             ),
         ]

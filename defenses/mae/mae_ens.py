@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rvbench.attacks.pgd import PGD
+from rvbench.core.errors import UserError
 from rvbench.core.method import Profiles
 from rvbench.defenses.adversarial.fat import FAST_STEP_SIZE
 from rvbench.defenses.base import defenses
@@ -37,6 +38,7 @@ class MaskedEnsembleDefense(WarmStart, GuidedDetection):
     """Two masked ViT encoders, for clean and for adversarial images, mixed by a detector's probability."""
 
     citation = "Lin, Lou, Yuan and Tzeng, CIKM 2024"
+    replayable = True
 
     encoder_width: int = 384
     encoder_depth: int = 12
@@ -55,10 +57,21 @@ class MaskedEnsembleDefense(WarmStart, GuidedDetection):
     finetune_attack: Literal["least_likely", "untargeted"] = "least_likely"  # Eq. 3, or the step of `fat`
     pretrain_target: Literal["guide", "classifier"] = "guide"  # what pre-training's examples attack
     two_views: bool = False  # pre-training attacks a second augmentation of each image
+    one_pass: bool = False  # Eq. 3 takes its class at the random start, which saves a pass of the ensemble
+    probe_every: int = 1  # the probe learns from every so many images of a batch
     adapt_epochs: int = 10  # on clean images and their labels; only from a pretrained ViT
     adapt_lr: float = 1.6e-3
 
-    added_settings = ("frozen_encoders", "finetune_attack", "pretrain_target", "two_views", "adapt_epochs", "adapt_lr")
+    added_settings = (
+        "frozen_encoders",
+        "finetune_attack",
+        "pretrain_target",
+        "two_views",
+        "adapt_epochs",
+        "adapt_lr",
+        "one_pass",
+        "probe_every",
+    )
     profiles: ClassVar[Profiles] = {
         "quick": {"encoder_width": 48, "encoder_depth": 2, "decoder_width": 32, "decoder_depth": 1}
         | {"pretrain_epochs": 30, "pretrain_lr": 1.2e-2, "finetune_epochs": 10, "finetune_lr": 4e-2},
@@ -70,11 +83,14 @@ class MaskedEnsembleDefense(WarmStart, GuidedDetection):
         | {"encoder_width": 192, "encoder_depth": 12, "decoder_width": 96, "decoder_depth": 2}
         | {"pretrain_target": "classifier", "pretrain_epochs": 4, "pretrain_lr": 1e-4, "finetune_epochs": 4},
         "paper": {"pretrain_target": "classifier"},
+        "gpu": {"one_pass": True, "probe_every": 4},
     }
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_shares("pretrain_mask_ratio", "mask_ratio", "contrastive_weight")
+        if not 0 < self.probe_every <= self.batch_size // 2:
+            raise UserError("The setting probe_every must be between 1 and half of batch_size: the probe normalises.")
 
     def build(self, task: Task) -> nn.Module:
         patches, width = Patches(task, self.grid), self.encoder_width
@@ -121,7 +137,7 @@ class MaskedEnsembleDefense(WarmStart, GuidedDetection):
 
     def pretraining_pairs(self, model: MaskedAdaptiveEnsemble, x: Tensor, y: Tensor) -> Tensor:
         attacked = ProbedEnsemble(model) if self.pretrain_target == "classifier" else model.guide
-        return self.with_adversarial(attacked, x, y)
+        return self.with_adversarial(attacked, x, y, one_pass=self.one_pass)
 
     def pretraining_step(self, model: MaskedAdaptiveEnsemble, batch: Batch) -> Tensor:
         """Eq. 8, plus the loss that keeps the probe up to date. No label's gradient reaches the encoders."""
@@ -131,9 +147,9 @@ class MaskedEnsembleDefense(WarmStart, GuidedDetection):
         if model.probe is None:
             return loss
         with torch.no_grad():
-            half = len(view) // 2
-            features = ProbedEnsemble(model).features(torch.cat([view[:half], adversarial[half:]]))
-        batch.logged["probe_loss"] = functional.cross_entropy(model.probe(features), batch.y)
+            half, rows = len(view) // 2, slice(None, None, self.probe_every)
+            features = ProbedEnsemble(model).features(torch.cat([view[:half], adversarial[half:]])[rows])
+        batch.logged["probe_loss"] = functional.cross_entropy(model.probe(features), batch.y[rows])
         return loss + batch.logged["probe_loss"]
 
     def pretraining_loss(self, model: MaskedAdaptiveEnsemble, pairs: Tensor, logged: dict[str, Tensor]) -> Tensor:
@@ -153,7 +169,7 @@ class MaskedEnsembleDefense(WarmStart, GuidedDetection):
 
     def finetuning_loss(self, model: MaskedAdaptiveEnsemble, batch: Batch) -> Tensor:
         if self.finetune_attack == "least_likely":
-            pairs = self.with_adversarial(model, batch.x, batch.y)
+            pairs = self.with_adversarial(model, batch.x, batch.y, one_pass=self.one_pass)
         else:
             pairs = torch.cat([batch.x, self.craft(PGD(steps=1, step_size=FAST_STEP_SIZE), model, batch.x, batch.y)])
         return functional.cross_entropy(model(pairs), batch.y.repeat(2))
@@ -177,6 +193,7 @@ class MaskedEnsembleDefense(WarmStart, GuidedDetection):
                 batch_size=self.batch_size,
                 descent=self.descent(self.pretrain_lr, warmup=0.1),
                 report=partial(report, ProbedEnsemble(model)) if model.probe else None,
+                replayable=self.replayable,
             ),
             Stage(
                 name="fine-tuning",
@@ -187,6 +204,7 @@ class MaskedEnsembleDefense(WarmStart, GuidedDetection):
                 descent=self.descent(self.finetune_lr, warmup=0.05),
                 validate=accuracy(model),
                 report=partial(report, model),
+                replayable=self.replayable,
             ),
         ]
 

@@ -4,7 +4,7 @@ A loss as a whole is not compiled: it holds attacks, changes of mode and random 
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 from rvbench.core.progress import say
 from rvbench.defenses.networks.resnet import ResidualBlock
 from rvbench.defenses.networks.vit import Block
+from rvbench.defenses.networks.wide_resnet import WideBlock
 
 # Blocks share one function, compiled for each shape, mode and set of gradients. Past this limit it runs eagerly.
 _VARIANTS = 128
@@ -24,16 +25,28 @@ def compiled_blocks(modules: nn.Module, trial: Callable[[], object], backend: st
 
     It does not without a compiler, or for a loss with second derivatives. The trial leaves no trace in `modules`.
     """
-    blocks = [layer for layer in modules.modules() if isinstance(layer, Block | ResidualBlock)]
+    blocks = [layer for layer in modules.modules() if isinstance(layer, Block | ResidualBlock | WideBlock)]
     with torch._dynamo.config.patch(recompile_limit=_VARIANTS):
         try:
             for block in blocks:
-                block.compile(backend=backend)
+                block.compile(backend=backend, dynamic=False)
             if not (works := bool(blocks) and _survives(modules, trial)):
                 _restore(blocks)
             yield works
         finally:
             _restore(blocks)
+
+
+@contextmanager
+def uncompiled(modules: nn.Module) -> Iterator[None]:
+    """For validation, whose few passes would each be compiled anew, for their own mode, type and shape."""
+    compiled = {layer: layer._compiled_call_impl for layer in modules.modules() if layer._compiled_call_impl}
+    _restore(list(compiled))
+    try:
+        yield
+    finally:
+        for layer, call in compiled.items():
+            layer._compiled_call_impl = call
 
 
 def _survives(modules: nn.Module, trial: Callable[[], object]) -> bool:
@@ -50,6 +63,6 @@ def _survives(modules: nn.Module, trial: Callable[[], object]) -> bool:
     return True
 
 
-def _restore(blocks: list[Block | ResidualBlock]) -> None:
+def _restore(blocks: Sequence[nn.Module]) -> None:
     for block in blocks:
         block._compiled_call_impl = None

@@ -37,8 +37,8 @@ class Batch:
 class Stage:
     """A run of epochs that lowers one loss.
 
-    Each epoch is seeded afresh and followed by a checkpoint. For an interrupted run to end with the same weights,
-    all state that crosses an epoch must be in the model, in `extras` or in the context's folder.
+    Each epoch is seeded afresh and may be followed by a checkpoint. For an interrupted run to end with the same
+    weights, all state that crosses an epoch must be in the model, in `extras` or in the context's folder.
     """
 
     name: str
@@ -51,6 +51,9 @@ class Stage:
     report: Callable[[Tensor, Tensor], dict[str, Tensor]] | None = None  # likewise, by name, after the last epoch
     keep_best: bool = False  # end with the weights of the best validated epoch instead of the last
     divisible: bool = True  # false: the loss is not a mean over images, so torchrun may not divide its batches
+    # True promises that every step launches the same kernels: the loss reads no value back, draws nothing in Python
+    # and uses only x, y and logged of its batch, and the hooks act only in an epoch's last step.
+    replayable: bool = False
     extras: nn.Module = field(default_factory=nn.Module)  # checkpointed but not shipped; manages its own modes
     setup: Callable[[], None] | None = None  # before the first epoch; not repeated once an epoch has finished
     before_step: Callable[[Batch], None] | None = None  # gradients are ready, the optimiser has not moved yet

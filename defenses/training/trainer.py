@@ -1,13 +1,11 @@
 """Runs the stages of a defense, with validation, checkpoints and resumption."""
 
 import copy
-import io
 import math
-import pickle
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,22 +17,25 @@ from tqdm import tqdm
 from rvbench.core.devices import has_fast_bfloat16
 from rvbench.core.distributed import alone, averaged, from_first, processes, rank
 from rvbench.core.errors import UserError
-from rvbench.core.files import atomic_write
 from rvbench.core.model import eval_mode
+from rvbench.core.precision import cudnn_planning
 from rvbench.core.progress import progress_bar, say
 from rvbench.core.seeds import seeded
 from rvbench.defenses.base import Defense
 from rvbench.defenses.networks.layers import Standardize, Task
 from rvbench.defenses.networks.whitening import WhitenedEmbedding
-from rvbench.defenses.training.compilation import compiled_blocks
+from rvbench.defenses.training.averaging import WeightAverage
+from rvbench.defenses.training.checkpoints import Checkpoints
+from rvbench.defenses.training.compilation import compiled_blocks, uncompiled
 from rvbench.defenses.training.data import Split, augment, hold_out
 from rvbench.defenses.training.parallel import divided, require_divisible
+from rvbench.defenses.training.replay import cuda_graph
 from rvbench.defenses.training.stage import Batch, Stage, TrainingContext
+from rvbench.defenses.training.steps import WARM_UP, Steps
 from rvbench.defenses.warm_start import WarmStart
 
-CHECKPOINT_VERSION = 1
-
-COMPILE_FROM = 5000  # steps of a stage on CUDA; a shorter one would not repay the minute that compiling can take
+# Parameters times the images of a stage, on CUDA. Less work would not repay the minute that compiling can take.
+COMPILE_FROM = 5e12
 
 
 class TrainingDiverged(UserError):
@@ -55,7 +56,7 @@ class Position:
 class Trainer:
     def __init__(self, defense: Defense, task: Task, images: Split, folder: Path, device: torch.device) -> None:
         self.defense, self.device = defense, device
-        self.checkpoint = folder / "checkpoint.pt"
+        self.checkpoints = Checkpoints(folder / "checkpoint.pt")
         training, validation = hold_out(images, defense.validation_size)
         if defense.train_size:
             training = Split(training.x[: defense.train_size], training.y[: defense.train_size])
@@ -75,7 +76,7 @@ class Trainer:
 
     def train(self, label: str = "training") -> nn.Module:
         """Under torchrun, the first process calls this and the others `follow`. It alone keeps checkpoints."""
-        return self._go_on(from_first(self._read_checkpoint()), label)
+        return self._go_on(from_first(self.checkpoints.read()), label)
 
     def follow(self) -> None:
         """Take part in the first process's `train`, if it calls that before it sends `from_first(None)`."""
@@ -94,29 +95,43 @@ class Trainer:
             say(f"Resuming {label} after epoch {self.position.epoch} of {self.stages[self.position.stage].name}.")
         elif isinstance(self.defense, WarmStart) and not self.position.stage:
             self.defense.load_pretrained(self.model)
-        optimizer_state = saved.get("optimizer")
         for index in range(self.position.stage, len(self.stages)):
-            self._run_stage(self.stages[index], f"{label} {index + 1}/{len(self.stages)}", optimizer_state)
-            self.position, optimizer_state = Position(stage=index + 1, history=self.position.history), None
+            self._run_stage(self.stages[index], f"{label} {index + 1}/{len(self.stages)}", saved)
+            self.position, saved = Position(stage=index + 1, history=self.position.history), {}
         self.model.zero_grad()
         return self.model.eval().requires_grad_(False)
 
     def estimate_seconds(self) -> float:
-        """The time of a whole training, from two steps of each stage. It spoils this trainer's weights."""
+        """The time of a whole training, from a few steps of each stage. It spoils this trainer's weights."""
         total, per_image = 0.0, 0.0
         for stage in self.stages:
             # A stage with a set-up needs its predecessors' results, so it is priced like the one before it.
             if stage.setup is None:
-                optimizer = self.enter(stage)
-                for step in range(2):
-                    started = time.perf_counter()
-                    with seeded("estimate"):
-                        batch = self._first_batch(stage, step)
-                        with alone():
-                            self.step(stage, optimizer, batch, hooks=False).item()
-                    per_image = (time.perf_counter() - started) / len(batch.y)
+                with self.stepping(stage, may_compile=False) as take, alone():
+                    per_image = self.seconds_per_image(take)
             total += per_image * self._epoch_size() * stage.epochs
         return total / processes()
+
+    def seconds_per_image(self, take: Steps, repeats: int = 1) -> float:
+        """Once the steps are warm. It spoils this trainer's weights."""
+        rows = self._first_rows(take.stage)
+        with seeded("estimate"):
+            for count in (1 + WARM_UP * (self.device.type == "cuda"), repeats):
+                started = time.perf_counter()
+                losses = [take(rows, 0, 0, hooks=False)["loss"] for _ in range(count)]
+                losses[-1].item()
+        return (time.perf_counter() - started) / repeats / len(rows)
+
+    @contextmanager
+    def stepping(self, stage: Stage, *, may_compile: bool = True) -> Iterator[Steps]:
+        """Enter `stage`, with whatever makes its steps faster on this device."""
+        optimizer = self.enter(stage)
+        if self.device.type != "cuda" or processes() > 1:
+            yield Steps(self, stage, optimizer, None)
+            return
+        compiled = self._compiled(stage) if may_compile else nullcontext()
+        with torch.cuda.device(self.device), cudnn_planning(for_fixed_shapes=True), compiled:
+            yield Steps(self, stage, optimizer, cuda_graph)
 
     def enter(self, stage: Stage) -> torch.optim.Optimizer:
         """Set modes and frozen parts for `stage`, and make its optimiser."""
@@ -126,10 +141,12 @@ class Trainer:
 
     def batch(self, stage: Stage, rows: Tensor, epoch: int, step: int) -> Batch:
         x, y = self.context.training[rows]
-        steps = self._steps(stage)
-        progress = (epoch * steps + step + 0.5) / (stage.epochs * steps)
-        x = augment(x, self.defense.shift, self.defense.flip)
-        return Batch(x, y, epoch, step, steps, progress, stage.descent.rate(progress))
+        x, progress = augment(x, self.defense.shift, self.defense.flip), self.progress(stage, epoch, step)
+        return Batch(x, y, epoch, step, self.steps_of(stage), progress, stage.descent.rate(progress))
+
+    def progress(self, stage: Stage, epoch: int, step: int) -> float:
+        steps = self.steps_of(stage)
+        return (epoch * steps + step + 0.5) / (stage.epochs * steps)
 
     def step(self, stage: Stage, optimizer: torch.optim.Optimizer, batch: Batch, *, hooks: bool = True) -> Tensor:
         for group in optimizer.param_groups:
@@ -146,73 +163,68 @@ class Trainer:
             stage.after_step(batch)
         return loss.detach()
 
-    def compiled(self, stage: Stage) -> AbstractContextManager[bool]:
-        """Compilation for an entered stage, where it pays: on CUDA, in one process and for many steps."""
-        if self.device.type != "cuda" or processes() > 1 or stage.epochs * self._steps(stage) < COMPILE_FROM:
+    def _compiled(self, stage: Stage) -> AbstractContextManager[bool]:
+        if stage.epochs * self._epoch_size() * sum(each.numel() for each in self.model.parameters()) < COMPILE_FROM:
             return nullcontext(False)
 
         def trial() -> None:
             with seeded("trial"):
-                self._loss(stage, self._first_batch(stage, 0)).backward()
+                self._loss(stage, self.batch(stage, self._first_rows(stage), 0, 0)).backward()
 
         return compiled_blocks(nn.ModuleList([self.model, stage.extras]), trial)
 
-    def _first_batch(self, stage: Stage, step: int) -> Batch:
-        rows = torch.arange(len(self.context.training))[: stage.batch_size]
-        return self.batch(stage, rows.chunk(processes())[0], 0, step)
+    def _first_rows(self, stage: Stage) -> Tensor:
+        return torch.arange(len(self.context.training), device=self.device)[: stage.batch_size].chunk(processes())[0]
 
     def _loss(self, stage: Stage, batch: Batch) -> Tensor:
         # No cache of cast weights: one made under no_grad, inside an attack, would cut the gradient.
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed_precision(), cache_enabled=False):
             return stage.loss(batch)
 
-    def _run_stage(self, stage: Stage, label: str, optimizer_state: dict[str, Any] | None) -> None:
-        position = self.position
+    def _run_stage(self, stage: Stage, label: str, saved: dict[str, Any]) -> None:
+        position, steps = self.position, self.steps_of(stage)
         if stage.setup and not position.epoch:
             with seeded("setup", self.defense.train_seed, stage.name):
                 stage.setup()
-        optimizer = self.enter(stage)
-        if optimizer_state:
-            optimizer.load_state_dict(optimizer_state)
-        steps = self._steps(stage)
+        average = WeightAverage(stage.trains, self.defense.average_decay, saved.get("average"))
         with (
-            self.compiled(stage),
-            divided(stage) as stage,
+            self.stepping(stage) as take,
+            divided(stage) as in_all_processes,
             progress_bar(f"{label} {stage.name}", stage.epochs * steps, position.epoch * steps) as bar,
         ):
+            take.stage = in_all_processes
+            if saved:
+                take.optimizer.load_state_dict(saved["optimizer"])
             while position.epoch < stage.epochs:
                 with seeded("epoch", self.defense.train_seed, stage.name, position.epoch):
-                    entry = self._run_epoch(stage, optimizer, bar)
+                    entry = self._run_epoch(take, average, bar)
                 position.epoch += 1
-                if stage.validate and self._is_validated(position.epoch, stage.epochs):
-                    entry["validation"] = from_first(self._validate(stage))
-                    if stage.keep_best and entry["validation"] >= position.best_score:
-                        position.best_score = entry["validation"]
-                        position.best_weights = copy.deepcopy(self.model.state_dict())
-                if stage.report and position.epoch == stage.epochs:
-                    entry |= from_first(self._held_out_means(stage, stage.report))
+                with average.in_place():
+                    entry |= self._held_out_figures(stage)
                 shared = {"processes": processes()} if processes() > 1 else {}
                 position.history.append({"stage": stage.name, "epoch": position.epoch, **entry, **shared})
                 bar.set_postfix({name: entry[name] for name in ("loss", "validation") if name in entry}, refresh=False)
-                if not rank():
-                    self._write_checkpoint(optimizer)
+                if not rank() and (self.checkpoints.is_due or position.epoch == stage.epochs):
+                    self.checkpoints.write(self._state(take.optimizer, average))
+        average.swap()
         if position.best_weights:
             self.model.load_state_dict(position.best_weights)
 
-    def _run_epoch(self, stage: Stage, optimizer: torch.optim.Optimizer, bar: tqdm) -> dict[str, float]:
+    def _run_epoch(self, take: Steps, average: WeightAverage, bar: tqdm) -> dict[str, float]:
         """The means of the loss, and of each logged value over the steps that log it."""
+        stage, epoch = take.stage, self.position.epoch
         order = self._order(stage).to(self.device)
-        steps, total = self._steps(stage), torch.zeros((), device=self.device)
+        steps, total = self.steps_of(stage), torch.zeros((), device=self.device)
         logged: dict[str, list[Tensor]] = defaultdict(list)
         # All processes draw the same order, but each must draw its own augmentation, masks and random starts.
-        key = self.defense.train_seed, stage.name, self.position.epoch, rank()
-        with seeded("process", *key) if rank() else nullcontext():
+        with seeded("process", self.defense.train_seed, stage.name, epoch, rank()) if rank() else nullcontext():
             for step in range(steps):
                 rows = order[step * stage.batch_size : (step + 1) * stage.batch_size].chunk(processes())[rank()]
-                batch = self.batch(stage, rows, self.position.epoch, step)
-                total += self.step(stage, optimizer, batch)
-                for name, value in batch.logged.items():
-                    logged[name].append(value.detach())
+                values = take(rows, epoch, step)
+                average.update(epoch * steps + step + 1)
+                total += values.pop("loss")
+                for name, value in values.items():
+                    logged[name].append(value)
                 bar.update()
                 if self.device.type == "cpu":  # elsewhere, reading a value would stall the queue of kernels
                     self._require_finite(stage, averaged(total))
@@ -221,9 +233,21 @@ class Trainer:
         means = {name: averaged(torch.stack(values).float().mean()).item() for name, values in logged.items()}
         return {"loss": total.item() / steps} | means
 
+    def _held_out_figures(self, stage: Stage) -> dict[str, float]:
+        """Those that are due after this epoch. The best weights so far are kept."""
+        position, figures = self.position, {}
+        if stage.validate and self._is_validated(position.epoch, stage.epochs):
+            figures["validation"] = from_first(self._validate(stage))
+            if stage.keep_best and figures["validation"] >= position.best_score:
+                position.best_score = figures["validation"]
+                position.best_weights = copy.deepcopy(self.model.state_dict())
+        if stage.report and position.epoch == stage.epochs:
+            figures |= from_first(self._held_out_means(stage, stage.report))
+        return figures
+
     def _require_finite(self, stage: Stage, value: Tensor) -> None:
         if not value.isfinite():
-            kept = f"The last good checkpoint is {self.checkpoint}." if self.checkpoint.exists() else ""
+            kept = f"The last good checkpoint is {self.checkpoints.path}." if self.checkpoints.path.exists() else ""
             raise TrainingDiverged(
                 f"The loss of stage {stage.name!r} turned non-finite in epoch {self.position.epoch + 1}, so training "
                 f"stopped. Lower the learning rate with --set. {kept}".strip()
@@ -240,11 +264,17 @@ class Trainer:
 
     def _held_out_means(self, stage: Stage, measure: Callable[[Tensor, Tensor], dict[str, Tensor]]) -> dict[str, float]:
         images = self.context.validation
-        with seeded("validation"), eval_mode(self.model), eval_mode(stage.trains), torch.no_grad():
+        with (
+            seeded("validation"),
+            eval_mode(self.model),
+            eval_mode(stage.trains),
+            torch.no_grad(),
+            uncompiled(self.model),
+        ):
             parts = [measure(*images[start : start + 250]) for start in range(0, len(images), 250)]
         return {name: torch.cat([part[name] for part in parts]).float().mean().item() for name in parts[0]}
 
-    def _steps(self, stage: Stage) -> int:
+    def steps_of(self, stage: Stage) -> int:
         """Whole batches only: a last batch of one image would break batch norm and contrastive losses."""
         return max(1, self._epoch_size() // stage.batch_size)
 
@@ -277,29 +307,12 @@ class Trainer:
             elif isinstance(layer, nn.Conv2d):
                 layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)
 
-    def _write_checkpoint(self, optimizer: torch.optim.Optimizer) -> None:
-        state = {
-            "version": CHECKPOINT_VERSION,
+    def _state(self, optimizer: torch.optim.Optimizer, average: WeightAverage) -> dict[str, Any]:
+        return {
             "position": vars(self.position),
             "model": self.model.state_dict(),
             "extras": [stage.extras.state_dict() for stage in self.stages],
             "optimizer": optimizer.state_dict(),
+            "average": average.tensors,
             "seconds": self.seconds,
         }
-        contents = io.BytesIO()  # writing straight to a full disk, torch.save would hide the cause
-        torch.save(state, contents)
-        with atomic_write(self.checkpoint) as file:
-            file.write(contents.getbuffer())
-
-    def _read_checkpoint(self) -> dict[str, Any]:
-        if not self.checkpoint.exists():
-            return {}
-        try:
-            saved = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
-            version = saved["version"]
-        except (RuntimeError, OSError, EOFError, KeyError, IndexError, TypeError, pickle.UnpicklingError):
-            say(f"{self.checkpoint} is truncated or not a checkpoint of rvbench; training starts again.")
-            return {}
-        if version > CHECKPOINT_VERSION:
-            raise UserError(f"{self.checkpoint} was written by a newer rvbench. Upgrade, or delete it to start again.")
-        return saved

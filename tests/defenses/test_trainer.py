@@ -10,11 +10,17 @@ from helpers import cli_json, refusal
 from rvbench.defenses import defenses, recipes
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.standard import Standard
+from rvbench.defenses.training import checkpoints
 from rvbench.defenses.training.data import Split, augment, hold_out
 from rvbench.defenses.training.optimizers import OptimizerConfig
 from rvbench.defenses.training.trainer import Trainer, TrainingDiverged
 
 TINY = ("--set", "epochs=1", "--set", "train_size=64", "--set", "validation_size=10")
+
+
+@pytest.fixture(autouse=True)
+def a_checkpoint_every_epoch(monkeypatch):
+    monkeypatch.setattr(checkpoints, "PATIENCE", 0)
 
 
 def trainer_of(defense, folder):
@@ -95,15 +101,15 @@ def test_resuming_in_any_stage_gives_the_same_weights(steps_before_the_interrupt
     interrupted, steps = trainer_of(defense, tmp_path / "twice"), iter(range(steps_before_the_interruption))
     take_step = interrupted.step
 
-    def step_until_interrupted(*arguments):
+    def step_until_interrupted(*arguments, **keywords):
         if next(steps, None) is None:
             raise KeyboardInterrupt
-        return take_step(*arguments)
+        return take_step(*arguments, **keywords)
 
     interrupted.step = step_until_interrupted
     with pytest.raises(KeyboardInterrupt):
         interrupted.train()
-    assert interrupted.checkpoint.exists()
+    assert interrupted.checkpoints.path.exists()
     resumed, whole = (trainer_of(defense, tmp_path / folder).train().state_dict() for folder in ("twice", "once"))
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
 
@@ -117,7 +123,7 @@ def test_a_resumed_training_counts_the_time_before_the_interruption(tmp_path, mo
         trainer = trainer_of(defenses["standard"].create("quick", epochs=3, batch_size=16), tmp_path / folder)
         take_step = trainer.step
 
-        def step(stage, optimizer, batch):
+        def step(stage, optimizer, batch, hooks):
             if batch.epoch == stop:
                 raise KeyboardInterrupt
             clock.now += 1
@@ -141,7 +147,7 @@ def test_a_non_finite_loss_stops_training_and_keeps_the_last_good_checkpoint(tmp
     trainer = trainer_of(Exploding.create("quick", epochs=4), tmp_path)
     with pytest.raises(TrainingDiverged, match=r"non-finite in epoch 3.*last good checkpoint"):
         trainer.train()
-    saved = torch.load(trainer.checkpoint)
+    saved = torch.load(trainer.checkpoints.path)
     assert saved["position"]["epoch"] == 2
     assert all(tensor.isfinite().all() for tensor in saved["model"].values())
 

@@ -46,7 +46,7 @@ class ModelFacts:
         threat = (row["dataset"], row["defense"], row["norm"], row["eps"])
         return {
             "is_built_in": is_built_in,
-            "is_small": is_built_in and row["profile"] != "paper" and not is_resized,
+            "is_small": is_built_in and row["profile"] not in ("gpu", "paper") and not is_resized,
             "fits_cpu": row["profile"] in CPU_PROFILES,
             "pretrained": settings.get("pretrained", ""),
             "network": training["architecture"] if training else "",
