@@ -3,6 +3,7 @@
 A step of a small network is hundreds of kernels that each take less time to run than to launch.
 """
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -16,10 +17,23 @@ Recorder = Callable[[Callable[[], None]], Callable[[], None]]  # from some work 
 Result = TypeVar("Result", bound=Sequence[Tensor])
 
 
+@contextmanager
+def own_stream(device: torch.device) -> Iterator[None]:
+    """The default stream cannot be recorded, and nor can a step that has to wait for it."""
+    torch.cuda.synchronize(device)
+    try:
+        with torch.cuda.device(device), torch.cuda.stream(_stream(device, -1)):
+            yield
+    finally:
+        torch.cuda.synchronize(device)
+
+
 def cuda_graph(work: Callable[[], None]) -> Callable[[], None]:
     """The kernels that `work` launches, which are not run now."""
     graph, mode = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
-    with torch.cuda.graph(graph):
+    stream = torch.cuda.current_stream()
+    gc.collect()  # a dead autograd graph would keep its nodes, and with them the streams of an earlier step
+    with torch.cuda.graph(graph, stream=None if stream == torch.cuda.default_stream() else stream):
         # torch must refuse a wait before CUDA sees it, since a capture that CUDA aborts leaves torch unusable.
         torch.cuda.set_sync_debug_mode("error")
         try:

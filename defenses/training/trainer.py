@@ -29,7 +29,7 @@ from rvbench.defenses.training.checkpoints import Checkpoints
 from rvbench.defenses.training.compilation import compiled_blocks, uncompiled
 from rvbench.defenses.training.data import Split, augment, hold_out
 from rvbench.defenses.training.parallel import divided, require_divisible
-from rvbench.defenses.training.replay import cuda_graph
+from rvbench.defenses.training.replay import cuda_graph, own_stream
 from rvbench.defenses.training.stage import Batch, Stage, TrainingContext
 from rvbench.defenses.training.steps import WARM_UP, Steps
 from rvbench.defenses.warm_start import WarmStart
@@ -130,7 +130,7 @@ class Trainer:
             yield Steps(self, stage, optimizer, None)
             return
         compiled = self._compiled(stage) if may_compile else nullcontext()
-        with torch.cuda.device(self.device), cudnn_planning(for_fixed_shapes=True), compiled:
+        with own_stream(self.device), cudnn_planning(for_fixed_shapes=True), compiled:
             yield Steps(self, stage, optimizer, cuda_graph)
 
     def enter(self, stage: Stage) -> torch.optim.Optimizer:

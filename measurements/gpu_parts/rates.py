@@ -23,26 +23,26 @@ CASES = ("acn", "fashion"), ("vanilla", "fashion"), ("fat", "cifar10"), ("mae_en
 
 def rates(job: Job) -> None:
     for name, family in CASES:
-        if (label := f"{name} on {family}") not in job.notes and job.seconds_left > 0:
-            job.note(**{label: stage_rates(job, name, family)})
+        trainer = trainer_on_noise(job, name, family)
+        for stage in trainer.stages:
+            if (label := f"{name} on {family}, {stage.name}") not in job.notes and job.seconds_left > 0:
+                job.note(**{label: stage_rate(job, trainer, stage)})
 
 
-def stage_rates(job: Job, name: str, family: str) -> list[dict[str, Any]]:
+def trainer_on_noise(job: Job, name: str, family: str) -> Trainer:
     task, count = TASKS[family]
-    count, repeats = (100, 1) if job.is_toy else (count, 10)
-    images = Split(torch.randint(256, (count, task.channels, task.height, task.width)).byte(), torch.arange(count) % 10)
-    trainer = Trainer(defenses[name].create(job.profile, family), task, images, Path("unused"), job.device)
-    rows = []
-    for stage in trainer.stages:
-        plain = _plain_seconds(trainer, stage, repeats)
-        with trainer.stepping(stage) as take:
-            ours = (
-                trainer.seconds_per_image(take, repeats * max(1, round(0.1 / plain) * (not job.is_toy)))
-                * stage.batch_size
-            )
-        times = {"plain_ms": round(1000 * plain, 2), "rvbench_ms": round(1000 * ours, 2)}
-        rows.append({"stage": stage.name, "batch_size": stage.batch_size, "replayed": bool(take.replayed), **times})
-    return rows
+    count = 100 if job.is_toy else count
+    x = torch.randint(256, (count, task.channels, task.height, task.width), dtype=torch.uint8)
+    defense = defenses[name].create(job.profile, family)
+    return Trainer(defense, task, Split(x, torch.arange(count) % 10), Path("unused"), job.device)
+
+
+def stage_rate(job: Job, trainer: Trainer, stage: Stage) -> dict[str, Any]:
+    plain = _plain_seconds(trainer, stage, 1 if job.is_toy else 8)
+    with trainer.stepping(stage) as take:
+        ours = trainer.seconds_per_image(take, 1 if job.is_toy else max(8, round(1 / plain))) * stage.batch_size
+    times = {"plain_ms": round(1000 * plain, 2), "rvbench_ms": round(1000 * ours, 2)}
+    return {"batch_size": stage.batch_size, "replayed": bool(take.replayed), **times}
 
 
 def _plain_seconds(trainer: Trainer, stage: Stage, repeats: int) -> float:
