@@ -35,6 +35,7 @@ class Defense(Method):
 
     # True, in the class itself and not by inheritance, where its loss keeps the promise of `Stage.replayable`.
     replayable: ClassVar[bool] = False
+    classifies: ClassVar[bool] = True  # its model returns the logits of classes
     added_settings: ClassVar[tuple[str, ...]] = ("average_decay",)
     profiles: ClassVar[Profiles] = {"quick": {"shift": 0, "flip": False}, "fashion": {"shift": 0}}
 

@@ -30,6 +30,8 @@ from rvbench.defenses.weight_files import read_weights
 class ScorerTraining(Defense):
     """A trained detector as the trainer wants it: built from a task alone, without being handed a classifier."""
 
+    classifies = False
+
     detector: TrainedDetector
     untrained: Callable[[Task], Scorer]
 

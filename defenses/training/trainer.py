@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +17,6 @@ from tqdm import tqdm
 from rvbench.core.devices import has_fast_bfloat16
 from rvbench.core.distributed import alone, averaged, from_first, processes, rank
 from rvbench.core.errors import UserError
-from rvbench.core.model import eval_mode
 from rvbench.core.precision import cudnn_planning
 from rvbench.core.progress import progress_bar, say
 from rvbench.core.seeds import seeded
@@ -26,8 +25,10 @@ from rvbench.defenses.networks.layers import Standardize, Task
 from rvbench.defenses.networks.whitening import WhitenedEmbedding
 from rvbench.defenses.training.averaging import WeightAverage
 from rvbench.defenses.training.checkpoints import Checkpoints
-from rvbench.defenses.training.compilation import compiled_blocks, uncompiled
+from rvbench.defenses.training.collapse import collapsed_since
+from rvbench.defenses.training.compilation import compiled_blocks
 from rvbench.defenses.training.data import Split, augment, hold_out
+from rvbench.defenses.training.held_out import HeldOut
 from rvbench.defenses.training.parallel import divided, require_divisible
 from rvbench.defenses.training.replay import cuda_graph, own_stream
 from rvbench.defenses.training.stage import Batch, Stage, TrainingContext
@@ -203,6 +204,7 @@ class Trainer:
                     entry |= self._held_out_figures(stage)
                 shared = {"processes": processes()} if processes() > 1 else {}
                 position.history.append({"stage": stage.name, "epoch": position.epoch, **entry, **shared})
+                self._require_no_collapse(stage)
                 bar.set_postfix({name: entry[name] for name in ("loss", "validation") if name in entry}, refresh=False)
                 if not rank() and (self.checkpoints.is_due or position.epoch == stage.epochs):
                     self.checkpoints.write(self._state(take.optimizer, average))
@@ -235,14 +237,23 @@ class Trainer:
 
     def _held_out_figures(self, stage: Stage) -> dict[str, float]:
         """Those that are due after this epoch. The best weights so far are kept."""
-        position, figures = self.position, {}
-        if stage.validate and self._is_validated(position.epoch, stage.epochs):
-            figures["validation"] = from_first(self._validate(stage))
+        position, defense, figures = self.position, self.defense, dict[str, float]()
+        held_out = HeldOut(self.context.validation, self.model, stage.trains)
+        is_last = position.epoch == stage.epochs
+        is_due = is_last or position.epoch % defense.validate_every == 0
+        if (
+            (validate := stage.validate)
+            and is_due
+            and (is_last or position.epoch > defense.validate_after * stage.epochs)
+        ):
+            figures |= from_first(held_out.means(lambda x, y: {"validation": validate(x, y)}))
             if stage.keep_best and figures["validation"] >= position.best_score:
                 position.best_score = figures["validation"]
                 position.best_weights = copy.deepcopy(self.model.state_dict())
-        if stage.report and position.epoch == stage.epochs:
-            figures |= from_first(self._held_out_means(stage, stage.report))
+        if is_due and defense.classifies and stage is self.stages[-1]:  # until then, its head may be untrained
+            figures["constant"] = from_first(held_out.is_constant())
+        if stage.report and is_last:
+            figures |= from_first(held_out.means(stage.report))
         return figures
 
     def _require_finite(self, stage: Stage, value: Tensor) -> None:
@@ -253,26 +264,13 @@ class Trainer:
                 f"stopped. Lower the learning rate with --set. {kept}".strip()
             )
 
-    def _is_validated(self, epoch: int, epochs: int) -> bool:
-        is_due = epoch % self.defense.validate_every == 0 and epoch > self.defense.validate_after * epochs
-        return is_due or epoch == epochs
-
-    def _validate(self, stage: Stage) -> float:
-        validate = stage.validate
-        assert validate
-        return self._held_out_means(stage, lambda x, y: {"score": validate(x, y)})["score"]
-
-    def _held_out_means(self, stage: Stage, measure: Callable[[Tensor, Tensor], dict[str, Tensor]]) -> dict[str, float]:
-        images = self.context.validation
-        with (
-            seeded("validation"),
-            eval_mode(self.model),
-            eval_mode(stage.trains),
-            torch.no_grad(),
-            uncompiled(self.model),
-        ):
-            parts = [measure(*images[start : start + 250]) for start in range(0, len(images), 250)]
-        return {name: torch.cat([part[name] for part in parts]).float().mean().item() for name in parts[0]}
+    def _require_no_collapse(self, stage: Stage) -> None:
+        if since := collapsed_since(stage, self.position.history, self.steps_of(stage)):
+            raise TrainingDiverged(
+                f"From epoch {since} to {self.position.epoch} of stage {stage.name!r}, the model gave one answer to "
+                "all validation images, so training stopped. With --set, lower the learning rate, or in adversarial "
+                "training let the radius rise slowly with eps_warmup=0.3."
+            )
 
     def steps_of(self, stage: Stage) -> int:
         """Whole batches only: a last batch of one image would break batch norm and contrastive losses."""

@@ -6,7 +6,7 @@ from torch import nn
 
 from rvbench.core.fingerprint import tensor_digest
 from rvbench.defenses.networks.resnet import ResidualBlock
-from rvbench.defenses.training.compilation import compiled_blocks
+from rvbench.defenses.training.compilation import compiled_blocks, uncompiled
 
 
 @pytest.mark.parametrize("has_compiler", [True, False])
@@ -25,5 +25,7 @@ def test_blocks_are_compiled_for_the_block_only_and_the_trial_leaves_no_trace(ha
         assert tensor_digest(model.state_dict().values()) == before
         assert all(weights.grad is None for weights in model.parameters())
         inside = model(x)
+        with uncompiled(model):
+            model(x[:3])
     assert torch.equal(model(x), inside)
     assert len(calls) == 2 * has_compiler

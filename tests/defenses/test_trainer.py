@@ -11,6 +11,7 @@ from rvbench.defenses import defenses, recipes
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.standard import Standard
 from rvbench.defenses.training import checkpoints
+from rvbench.defenses.training.collapse import collapsed_since
 from rvbench.defenses.training.data import Split, augment, hold_out
 from rvbench.defenses.training.optimizers import OptimizerConfig
 from rvbench.defenses.training.trainer import Trainer, TrainingDiverged
@@ -94,10 +95,10 @@ def test_the_history_has_each_part_of_a_loss(tmp_path):
         assert min(parts) > 0 and entry["loss"] == pytest.approx(sum(parts), rel=1e-5)
 
 
-@pytest.mark.parametrize("steps_before_the_interruption", [3, 5, 10, 15])
-def test_resuming_in_any_stage_gives_the_same_weights(steps_before_the_interruption, tmp_path):
+@pytest.mark.parametrize(("steps_before_the_interruption", "decay"), [(3, 0), (5, 0), (10, 0.9), (13, 0.9), (15, 0)])
+def test_resuming_in_any_stage_gives_the_same_weights(steps_before_the_interruption, decay, tmp_path):
     epochs = {f"{stage}_epochs": 2 for stage in ("guide", "detector", "pretrain", "finetune")}
-    defense = defenses["mae_ens"].create("quick", batch_size=16, **epochs)
+    defense = defenses["mae_ens"].create("quick", batch_size=16, average_decay=decay, **epochs)
     interrupted, steps = trainer_of(defense, tmp_path / "twice"), iter(range(steps_before_the_interruption))
     take_step = interrupted.step
 
@@ -150,6 +151,92 @@ def test_a_non_finite_loss_stops_training_and_keeps_the_last_good_checkpoint(tmp
     saved = torch.load(trainer.checkpoints.path)
     assert saved["position"]["epoch"] == 2
     assert all(tensor.isfinite().all() for tensor in saved["model"].values())
+
+
+def collapsing(epochs):
+    """From the first of `epochs` to the last, its answers are all 0."""
+
+    class Collapsing(Standard):
+        def loss(self, model, batch):
+            model.head.bias.data[0] = 1e4 * (batch.epoch + 1 in epochs)
+            return super().loss(model, batch)
+
+    return Collapsing.create("quick", batch_size=2, epochs=40, lr=0.003)
+
+
+def learnable(defense, folder):
+    y = torch.arange(40) % 4
+    images = Split((y.view(-1, 1, 1, 1) + torch.rand(40, 1, 4, 4)) / 4, y)
+    return Trainer(defense, Task(1, 4, 4, 4), images, folder, torch.device("cpu"))
+
+
+@pytest.mark.parametrize(("epochs", "stops"), [(range(5, 41), "From epoch 5 to 18"), ([40], "From epoch 40 to 40")])
+def test_a_collapsed_training_stops_with_the_cause(epochs, stops, tmp_path):
+    with pytest.raises(TrainingDiverged, match=f"{stops} .* one answer to all"):
+        learnable(collapsing(epochs), tmp_path).train()
+
+
+def test_a_short_collapse_is_waited_out(tmp_path):
+    trainer = learnable(collapsing(range(1, 8)), tmp_path)
+    trainer.train()
+    assert [trainer.position.history[epoch]["constant"] for epoch in (6, -1)] == [True, False]
+
+
+def test_a_collapse_after_the_best_epoch_loses_nothing():
+    stage = SimpleNamespace(name="train", epochs=3, keep_best=True)
+    history = [{"stage": "train", "epoch": n, "constant": n > 1, "validation": 1 / n} for n in (1, 2, 3)]
+    assert collapsed_since(stage, history, 500) is None
+    assert collapsed_since(stage, [entry | {"validation": entry["epoch"]} for entry in history], 500) == 2
+
+
+def test_the_kept_weights_are_the_moving_average(tmp_path):
+    seen = []
+
+    class Watched(Standard):
+        def stage(self, model):
+            def note(batch):
+                seen.append(model.head.weight.detach().clone())
+
+            return replace(super().stage(model), after_step=note)
+
+    trainer = trainer_of(Watched.create("quick", epochs=5, batch_size=8, average_decay=0.6), tmp_path / "averaged")
+    average = trainer.model.head.weight.detach().clone()
+    kept = trainer.train().head.weight
+    for step, weights in enumerate(seen, 1):
+        decay = min(0.6, step / (step + 9))
+        average = decay * average + (1 - decay) * weights
+    torch.testing.assert_close(kept, average)
+    plain = trainer_of(Standard.create("quick", epochs=5, batch_size=8), tmp_path / "plain").train()
+    assert torch.equal(seen[-1], plain.head.weight) and not torch.allclose(kept, seen[-1])
+
+
+def test_checkpoints_wait_in_proportion_to_their_cost(tmp_path, monkeypatch):
+    """An epoch takes 10 s, and a checkpoint 1 s."""
+    clock, written, save = SimpleNamespace(now=0, monotonic=lambda: clock.now), [], torch.save
+
+    class Slow(Standard):
+        def loss(self, model, batch):
+            clock.now += 10
+            return super().loss(model, batch)
+
+    def slow_save(state, file):
+        clock.now += 1
+        written.append(state["position"]["epoch"])
+        save(state, file)
+
+    monkeypatch.setattr(checkpoints, "PATIENCE", 50)
+    monkeypatch.setattr(checkpoints, "time", clock)
+    monkeypatch.setattr(torch, "save", slow_save)
+    trainer_of(Slow.create("quick", epochs=13), tmp_path).train()
+    assert written == [1, 6, 11, 13]
+
+
+@pytest.mark.parametrize("arch", ["wrn28_10", "wrn28_10_silu"])
+def test_the_wide_resnet_has_the_usual_size(arch):
+    with torch.device("meta"):
+        model = defenses["fat"].create("gpu", arch=arch).build(Task(3, 32, 32, 10))
+        assert model(torch.rand(2, 3, 32, 32)).shape == (2, 10)
+    assert sum(weights.numel() for weights in model.parameters()) == 36_479_194
 
 
 def test_missing_weights_are_trained_once_and_never_silently():
