@@ -1,6 +1,6 @@
 """Stored runs as the records that `--json` prints."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rvbench.core.errors import Finding
@@ -91,3 +91,9 @@ def defense_label(record: ModelNames) -> str:
 def attack_label(record: Attacked) -> str:
     label = labelled(record["attack"], record["attack_changes"])
     return f"{label} from {source}" if (source := record.get("source")) else label
+
+
+def gpus_of(records: Iterable[Mapping[str, Any]]) -> list[str]:
+    """The names of those on which the records were measured."""
+    machines = (each for record in records for each in record.get("provenance", {}).get("hardware", "").split("; "))
+    return sorted({machine.split(" ", 2)[-1] for machine in machines if machine.startswith("cuda ")})

@@ -10,6 +10,7 @@ from markupsafe import Markup, escape
 
 from rvbench.core.files import atomic_write
 from rvbench.core.radius import format_eps
+from rvbench.papers.claims import claims_at
 from rvbench.papers.experiment import load_papers
 from rvbench.papers.results import Archive, Results
 from rvbench.records.ranking import STRONG_ATTACKS
@@ -47,7 +48,7 @@ def write_page(rows: Sequence[RankedRow], store: Store, path: Path) -> None:
     environment.globals |= {"rows_at_once": ROWS_AT_ONCE, "command": _command}
     page = environment.get_template(TEMPLATE.name).render(
         boards=page_boards(rows, archive, ModelFacts(rows, papers, results, glossary["defenses"])),
-        claims=[(each.paper.title, claims_section(each)) for each in results],
+        claims=[(each.paper.title, claims_section(each)) for each in results if claims_at(each)],
     )
     with atomic_write(path) as file:
         file.write(page.encode(errors="backslashreplace"))

@@ -7,6 +7,7 @@ from rvbench.papers.cells import TableCell
 from rvbench.papers.claims import CAVEAT, NOT_RUN, Verdict, claimed_cells, claims_at, verdict
 from rvbench.papers.experiment import Claim, Exhibit
 from rvbench.papers.results import Results
+from rvbench.records.summaries import gpus_of
 from rvbench.reports.latex import latex_text
 from rvbench.reports.paper_tables import PROTOCOL, WORST, Section, table_section
 from rvbench.reports.tables import Table, markdown_text
@@ -68,6 +69,8 @@ def paper_sections(results: Results, exhibits: Sequence[Exhibit] | None = None) 
     paper, scale = results.paper, results.scale
     chosen = [each for each in exhibits or paper.exhibits.values() if each.is_table]
     opening = Section(paper.title, [paper.protocol])
+    if gpus := gpus_of(filter(None, (results.record(job) for each in chosen for job in each.jobs(scale)))):
+        opening.parts.append(f"Measured on {' and '.join(gpus)}.")
     if left_out := [each.name for each in chosen if not each.jobs(scale)]:
         opening.parts.append(f"The profile {scale.profile} leaves out {', '.join(left_out)}.")
     tables = [table_section(results, each) for each in chosen if each.jobs(scale)]

@@ -154,7 +154,7 @@ def test_an_adversarially_trained_model_passes_the_audit():
         ("run --defense acn --eps 8", "did you mean 8/255"),
         ("run --defense acn --eps -0.1", "negative"),
         ("run --defense acn --norm l3", "Known: l0, l1, l2, linf"),
-        ("run --defense acn --profile huge", "Known: medium, paper, quick, small"),
+        ("run --defense acn --profile huge", "Known: gpu, medium, paper, quick, small"),
         ("run --defense acn --set diversity_wieght=1", "Did you mean diversity_weight"),
         ("run --defense acn --attack autoattack --set steps=5", "Unknown setting 'steps'"),
         ("run --defense acn --n 2001", "2000"),

@@ -8,6 +8,7 @@ from rvbench.core.radius import format_eps
 from rvbench.papers.experiment import Paper
 from rvbench.papers.results import Results
 from rvbench.records.schema import Json, RankedRow
+from rvbench.records.summaries import gpus_of
 
 CPU_PROFILES = ("quick", "small")
 
@@ -48,6 +49,7 @@ class ModelFacts:
             "is_built_in": is_built_in,
             "is_small": is_built_in and row["profile"] not in ("gpu", "paper") and not is_resized,
             "fits_cpu": row["profile"] in CPU_PROFILES,
+            "gpus": gpus_of(row["runs"]),
             "pretrained": settings.get("pretrained", ""),
             "network": training["architecture"] if training else "",
             "epochs": {name: value for name, value in settings.items() if name.endswith("epochs")},
