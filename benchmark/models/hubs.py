@@ -58,7 +58,9 @@ def _hf_model(
     transformers: Any, name: str, arguments: Mapping[str, Any], pretrained: bool
 ) -> tuple[nn.Module, Normalize]:
     safely = {"trust_remote_code": False}
-    config, unused = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **safely, **arguments)
+    # Otherwise it takes the checkpoint's type. Half precision rounds the pixels, and so moves points out of the ball.
+    settings = {"dtype": "float32", **arguments}
+    config, unused = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **safely, **settings)
     if unknown := [key for key in arguments if key in unused]:
         raise UserError(f"The configuration of hf:{name} has no {unknown[0]}. Correct --model-arg.")
     classifiers = transformers.AutoModelForImageClassification

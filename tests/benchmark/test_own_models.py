@@ -502,3 +502,20 @@ def test_transformers_models_see_what_their_processor_would_give(kind, options):
         assert torch.allclose(subject.model.eval()(x).logits, expected, rtol=1e-4, atol=1e-5)
         assert rvbench.evaluate(subject.model, (x, expected.argmax(1)), "fgsm", 0).clean_accuracy == 1
     assert "no trained classifier head" in refusal(*RUN, "--model", "hf:./headless")
+
+
+@pytest.mark.parametrize("saved_as", [torch.bfloat16, torch.float16])
+def test_transformers_models_run_in_float32_unless_another_type_is_asked_for(saved_as):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], num_labels=3)
+    trained, x = transformers.ResNetForImageClassification(config).eval().to(saved_as), torch.rand(2, 3, 8, 8)
+    for part in (trained, transformers.ViTImageProcessor(do_normalize=False, do_resize=False)):
+        part.save_pretrained(Path("hub").resolve())
+    expected = trained.float()(x).logits
+    tuned = {name: tensor + 1e-5 for name, tensor in trained.named_parameters()}  # which half precision would lose
+    torch.save(trained.state_dict() | tuned, "tuned.pt")
+    torch.testing.assert_close(load_model("hf:./hub").model.eval()(x).logits, expected)
+    loaded = load_model("hf:./hub", weights=Path("tuned.pt")).model.model
+    torch.testing.assert_close(dict(loaded.named_parameters()), tuned, rtol=0, atol=0)
+    halved = load_model("hf:./hub", arguments={"dtype": "bfloat16"}).model
+    assert {parameter.dtype for parameter in halved.parameters()} == {torch.bfloat16}
