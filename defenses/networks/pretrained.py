@@ -55,6 +55,12 @@ class PretrainedViT:
                 f"{self.source} is not a plain ViT of {len(layers)} layers of width {width} with {attention.heads} "
                 f"heads of {_HEAD_WIDTH}. Choose other weights, or set the network's sizes to theirs."
             )
+        rows = self.tensors["pos_embed"].shape[1]
+        if rows != 1 + math.isqrt(rows - 1) ** 2:
+            raise UserError(
+                f"{self.source} has {rows} position embeddings, which are not one for the class token and a square "
+                "grid for the patches. Choose other weights."
+            )
         blocks.load_state_dict({ours: self.tensors[theirs] for ours, theirs in names.items()})
         self._copy_projection(normalize, embedding)
         self._copy_positions(embedding)

@@ -162,6 +162,15 @@ def test_another_architecture_is_refused(sizes, tmp_path):
         trainer_of("fat", tmp_path / "vit").train()
 
 
+@pytest.mark.parametrize(
+    ("sizes", "rows"), [({"img_size": 48, "no_embed_class": True}, 9), ({"img_size": (32, 48)}, 7)]
+)
+def test_positions_in_another_layout_are_refused(sizes, rows, tmp_path):
+    published(tmp_path / "vit", **sizes)
+    with pytest.raises(UserError, match=f"has {rows} position embeddings"):
+        trainer_of("fat", tmp_path / "vit").train()
+
+
 def test_weights_that_are_missing_damaged_or_changed_are_refused(tmp_path):
     train = "train", "--defense", "fat", "--profile", "medium"
     assert "offline" in refusal(*train) and "a folder with its config.json" in refusal(*train, "--set", "pretrained=.")
