@@ -45,6 +45,8 @@ def timm_model(name: str, arguments: Mapping[str, Any], pretrained: bool) -> tup
             f"timm:{name} has no normalisation for in_chans={arguments['in_chans']}. Build it in a function of "
             "your own, and give --mean and --std."
         )
+    if size := arguments.get("img_size"):  # timm leaves the published size in the configuration
+        model.pretrained_cfg = config | {"input_size": (len(config["mean"]), *timm.layers.to_2tuple(size))}
     return model, Normalize(config["mean"], config["std"])
 
 
@@ -92,6 +94,10 @@ def timm_preprocessing(model: Any) -> Preprocessing:
     from timm.data import create_transform, resolve_model_data_config
 
     config = resolve_model_data_config(model)
+    # A model that was built elsewhere may have another size than the published one. Its patches then show it.
+    built_for = getattr(getattr(model, "patch_embed", None), "img_size", None)
+    if built_for and model.pretrained_cfg.get("fixed_input_size"):
+        config["input_size"] = (config["input_size"][0], *built_for)
     return pillow_steps(create_transform(**config, normalize=False), config["input_size"][0])
 
 

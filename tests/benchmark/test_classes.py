@@ -191,6 +191,22 @@ def test_a_timm_model_gets_its_own_preprocessing(config):
     assert torch.equal(rvbench.evaluate(nn.Sequential(model), "set", "fgsm", 0, resize="model", **half).x_adv, x)
 
 
+@pytest.mark.parametrize(
+    ("name", "size", "sides"),
+    [("test_vit", 32, (32, 32)), ("test_vit", (32, 48), (32, 48)), ("test_coatnet", 64, (64, 64))],
+)
+def test_a_timm_model_gets_photos_of_the_size_that_it_was_built_for(name, size, sides):
+    timm = pytest.importorskip("timm")
+    photos, model = write_photos(IDS[:2]), timm.create_model(name, img_size=size)
+    torch.save(model.state_dict(), "tuned.pt")
+    config = timm.data.resolve_model_data_config(model) | {"input_size": (3, *sides)}
+    expected = torch.stack(list(map(timm.data.create_transform(**config, normalize=False), photos))) / 255
+    x, _ = examples(f"timm:{name}", "--weights", "tuned.pt", "--model-arg", f"img_size={size}")
+    assert torch.equal(x, expected)
+    if name == "test_vit":
+        assert torch.equal(rvbench.evaluate(model, "set", "fgsm", 0, mean=0.5, std=0.5).x_adv, expected)
+
+
 def test_each_model_has_its_own_preprocessing_unless_they_share_examples():
     timm = pytest.importorskip("timm")
     write_photos(IDS[:2]), save_timm(timm, "a"), save_timm(timm, "b", input_size=(3, 24, 24))
