@@ -1,12 +1,14 @@
 """Image classifiers of timm and transformers, each behind the normalisation that it was trained with."""
 
 import importlib
+import io
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from PIL import Image
@@ -33,7 +35,7 @@ def timm_model(name: str, arguments: Mapping[str, Any], pretrained: bool) -> tup
         file = Path(torch.hub.get_dir(), "checkpoints", Path(listed.url).name)
         if not file.is_file():
             raise not_downloaded(f"timm:{name}")
-    with _hub_access(f"timm:{name}"):
+    with hub_access(f"timm:{name}"):
         model = timm.create_model(name, pretrained=pretrained, **arguments)
     config = model.pretrained_cfg
     if not model.num_classes or (
@@ -52,7 +54,7 @@ def timm_model(name: str, arguments: Mapping[str, Any], pretrained: bool) -> tup
 
 def hf_model(name: str, arguments: Mapping[str, Any], pretrained: bool) -> tuple[nn.Module, Normalize]:
     transformers = _extra("transformers", "hf")
-    with _hub_access(f"hf:{name}"):
+    with hub_access(f"hf:{name}"):
         return _hf_model(transformers, name, arguments, pretrained)
 
 
@@ -110,7 +112,7 @@ def pillow_steps(transform: Any, channels: int = 3) -> Preprocessing:
 def hf_preprocessing(model: Any) -> Preprocessing:
     name, grey = model.name_or_path, getattr(model.config, "num_channels", 3) == 1
     try:
-        with _hub_access(f"hf:{name}"):
+        with hub_access(f"hf:{name}"):
             processor = _extra("transformers", "hf").AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     except OSError:
         raise UserError(f"Found no image processor for {name}. Give a size, like --resize 256:224.") from None
@@ -126,20 +128,20 @@ def _before_normalization(processor: Any, normalize: Normalize, picture: Image.I
 
 
 @contextmanager
-def _hub_access(spec: str) -> Iterator[None]:
-    """Where nothing may be downloaded, the Hugging Face hub's client reads only its cache."""
-    from huggingface_hub import constants
-
-    was_offline = constants.HF_HUB_OFFLINE
-    constants.HF_HUB_OFFLINE = was_offline or not may_download.get()
-    try:
+def hub_access(spec: str) -> Iterator[None]:
+    """Where nothing may be downloaded, the clients of the Hugging Face hub and of torch's read only their caches."""
+    if may_download.get():
         yield
-    except OSError:
-        if may_download.get():
-            raise
-        raise not_downloaded(spec) from None
-    finally:
-        constants.HF_HUB_OFFLINE = was_offline
+        return
+    with (
+        patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
+        patch("torch.hub.download_url_to_file", side_effect=not_downloaded(spec)),  # it has no offline mode
+        redirect_stdout(io.StringIO()),  # where torch announces a download before it starts one
+    ):
+        try:
+            yield
+        except OSError:
+            raise not_downloaded(spec) from None
 
 
 def _measured_normalization(processor: Any, name: str, grey: bool) -> Normalize:

@@ -12,7 +12,7 @@ from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.files import cache_folder
 from rvbench.core.seeds import seeded
 from rvbench.data.download import may_download, not_downloaded
-from rvbench.models.hubs import pillow_steps
+from rvbench.models.hubs import hub_access, pillow_steps
 from rvbench.models.named import NamedModel
 from rvbench.models.sources import users_code
 from rvbench.records.schema import RunRecord
@@ -40,12 +40,12 @@ def load_robustbench(name: str, arguments: Mapping[str, Any], dataset: str, norm
     # The package keeps its checkpoints in ./models, so a user of it may have them there already.
     own = Path("models") if Path("models", trained_on.value, threat.value).is_dir() else cache_folder() / "robustbench"
     folder = Path(arguments.get("model_dir", own)).expanduser()
-    members = tables[trained_on, threat][name].get("gdrive_id")
-    endings = [f"_m{index}.pt" for index in range(len(members))] if isinstance(members, list) else [""]
-    files = [folder / trained_on.value / threat.value / f"{name}.pt{ending}" for ending in endings]
-    if not may_download.get() and not all(file.is_file() for file in files):
-        raise not_downloaded(f"The checkpoint {files[0]}")
-    with users_code(f"Loading {PREFIX}{name}"), seeded("build"):
+    # Its two benchmarks of corruptions share their checkpoints.
+    checkpoint = folder / trained_on.value / threat.value.removesuffix("_3d") / f"{name}.pt"
+    for file in _checkpoint_files(checkpoint, tables[trained_on, threat][name]):
+        if not may_download.get() and not file.is_file():
+            raise not_downloaded(f"The checkpoint {file}")
+    with users_code(f"Loading {PREFIX}{name}"), hub_access(f"{PREFIX}{name}"), seeded("build"):
         model = utils.load_model(name, model_dir=folder, dataset=trained_on.value, threat_model=threat.value)
         if trained_on.value == "imagenet":
             model.robustbench_preprocessing = pillow_steps(data.get_preprocessing(trained_on, threat, name, None))
@@ -60,6 +60,14 @@ def with_published_figures(records: list[RunRecord], models: Sequence[NamedModel
         if message := figures.get(record["defense"]):
             record["notes"] = [*record["notes"], {"code": "published", "message": message}]
     return records
+
+
+def _checkpoint_files(checkpoint: Path, entry: Mapping[str, Any]) -> list[Path]:
+    """Those that the package downloads itself. A model without any gets its weights through timm or torchvision."""
+    ids = entry.get("gdrive_id")
+    if isinstance(ids, list):
+        return [checkpoint.with_name(f"{checkpoint.name}_m{index}.pt") for index in range(len(ids))]
+    return [checkpoint] if ids else []
 
 
 def _chosen(name: str, places: list[Any], arguments: Mapping[str, Any], dataset: str, norm: str) -> tuple[Any, Any]:

@@ -237,11 +237,15 @@ STAND_IN = {
     "model_zoo.py": """
 from enum import Enum
 Data, Threat = Enum("Data", {"a": "cifar10", "b": "cifar100"}), Enum("Threat", {"a": "Linf", "b": "L2"})
-model_dicts = {Data.a: {Threat.a: {"Ours": {}}, Threat.b: {"Ours": {}}}, Data.b: {Threat.a: {"Ours": {}}}}
+ours, others = {"Ours": {"gdrive_id": "1a"}}, {"Timm": {"gdrive_id": None}, "Standard": {"gdrive_id": ""}}
+model_dicts = {Data.a: {Threat.a: ours | others, Threat.b: ours}, Data.b: {Threat.a: ours}}
 """,
     "utils.py": f"""
+import pathlib, torch
 from helpers import Linear
 def load_model(name, model_dir, dataset, threat_model):
+    if name != "Ours":
+        torch.hub.load_state_dict_from_url(pathlib.Path("published.pt").resolve().as_uri())
     return Linear(4, {SHAPE}, seed=int(threat_model == "L2"))
 """,
     "data.py": "",
@@ -256,7 +260,8 @@ def load_model(name, model_dir, dataset, threat_model):
 }
 
 
-def test_a_model_of_robustbench_comes_with_its_published_figures(tmp_path, monkeypatch):
+@pytest.fixture
+def robustbench(tmp_path, monkeypatch):
     for name, content in STAND_IN.items():
         (file := (tmp_path / "site/robustbench" / name).resolve()).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(content)
@@ -265,6 +270,19 @@ def test_a_model_of_robustbench_comes_with_its_published_figures(tmp_path, monke
     for module in ("", ".model_zoo", ".utils", ".data"):
         monkeypatch.setitem(sys.modules, f"robustbench{module}", None)  # so that the stand-in is gone afterwards
         del sys.modules[f"robustbench{module}"]
+
+
+@pytest.mark.parametrize("name", ["Timm", "Standard"])
+def test_a_dry_run_finds_the_zoos_weights_in_torchs_cache_and_fetches_none(name, robustbench, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    torch.save(write_set(sorted(NAMES)).state_dict(), "published.pt")
+    run = (*RUN, "--dataset", "set", "--model", f"robustbench:{name}")
+    assert "downloads nothing" in refusal(*run, "--dry-run") and not list(Path("torch").rglob("*.pt"))
+    assert cli(*run).exit_code == 0
+    assert [job["defense"] for job in cli_json(*run, "--dry-run")] == [f"robustbench:{name}(cifar10, Linf)"]
+
+
+def test_a_model_of_robustbench_comes_with_its_published_figures(robustbench):
     write_set(sorted(NAMES))
     run = (*RUN, "--dataset", "set", "--model", "robustbench:Ours")
     assert "cifar10 in Linf, cifar10 in L2, cifar100 in Linf" in refusal(*run)
