@@ -46,9 +46,11 @@ results_option = click.option(
 
 setup_options = together(
     click.option(
-        "--dataset", metavar="NAME|PATH", help="A name, an .npz, class folders or a CSV. [default: fashion-mini]"
+        "--dataset",
+        metavar="NAME|PATH",
+        help="A name, an .npz, class folders, a CSV or a list of files. [default: fashion-mini]",
     ),
-    click.option("--data-dir", metavar="DIR", help="Where named datasets are, if not in the cache. [$RVBENCH_DATA]"),
+    click.option("--data-dir", metavar="DIR", help="Where named datasets or listed files are. [$RVBENCH_DATA]"),
     click.option(
         "--resize",
         metavar="SIDE[:CROP]|model",

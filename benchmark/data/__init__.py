@@ -13,8 +13,9 @@ from rvbench.core.errors import UserError
 from rvbench.data.arrays import array_images
 from rvbench.data.builtin import datasets
 from rvbench.data.classes import numbering_of
-from rvbench.data.csv_files import open_csv
-from rvbench.data.folders import open_folders
+from rvbench.data.csv_files import open_csv, read_text
+from rvbench.data.file_lists import as_file_list
+from rvbench.data.folders import open_folders, open_listed
 from rvbench.data.image_files import Preprocessing, Resize
 from rvbench.data.images import Dataset, Images
 from rvbench.data.items import folder_labels, item_images, split_item
@@ -37,6 +38,8 @@ def open_dataset(source: str, data_dir: Path | None = None, resize: str | int | 
     elif path.is_dir() or suffix in (".csv", ".tsv", ".txt"):
         scaling = resize if resize is None or isinstance(resize, Preprocessing) else Resize.parse(resize)
         name = (path.resolve().name if path.is_dir() else path.stem) + (f" at {scaling}" if scaling else "")
+        if not path.is_dir() and (listed := as_file_list(path, read_text(path))):
+            return open_listed(listed, data_dir, name, scaling)
         return (open_folders if path.is_dir() else open_csv)(path, name, scaling)
     elif suffix == ".npz":
         dataset = open_npz(path)

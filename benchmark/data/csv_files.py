@@ -39,6 +39,15 @@ class Table(NamedTuple):
     lines: list[tuple[int, list[str]]]  # those below the header, with their numbers
 
 
+def read_text(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{file} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {file} as a CSV: {error}.") from None
+
+
 def open_csv(file: Path, name: str, resize: Scaling | None) -> Dataset:
     table = _table(file)
     column, rows, labels, written = _labelled_rows(file, table)
@@ -119,12 +128,7 @@ def _plain_label(label: str, place: str) -> str:
 
 def _table(file: Path) -> Table:
     """The header shows the separator."""
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{file} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from None
-    except OSError as error:
-        raise UserError(f"Cannot read {file} as a CSV: {error}.") from None
+    text = read_text(file)
     for separator in ",;\t|":
         for index, (_, cells) in enumerate(islice(_lines(file, text, separator), 20)):  # a title may come first
             headings = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
@@ -139,7 +143,10 @@ def _table(file: Path) -> Table:
         _, first = next(_lines(file, text, separator), (0, []))
         if len(first) == 2 and SUFFIXES.search(first[0].strip()):
             return Table(["1", "2"], {"path": 0}, [1], _whole_lines(file, text, separator, 2))
-    raise UserError(f"{file} has no header with the columns path and label. Make its first line: path,label")
+    raise UserError(
+        f"{file} has no header with the columns path and label, and not every line is the path of an image. For a "
+        "CSV, make its first line: path,label"
+    )
 
 
 def _lines(file: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:

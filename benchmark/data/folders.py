@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rvbench.core.errors import UserError
 from rvbench.data.classes import is_class_number, number_classes, numbering_of
+from rvbench.data.file_lists import FileList
 from rvbench.data.image_files import SUFFIXES, Scaling, file_images
 from rvbench.data.images import Dataset, Images, own_dataset
 
@@ -19,7 +20,18 @@ _TRAIN_WORD = re.compile(r"(?<![a-z])train(ing)?(set|data)?(?![a-z])")
 _TEST_WORD = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|eval(uation)?|dev|holdout)(set|data)?(?![a-z])")
 
 
-def open_folders(root: Path, name: str, resize: Scaling | None) -> Dataset:
+def open_listed(listed: FileList, data_dir: Path | None, name: str, resize: Scaling | None) -> Dataset:
+    """The folders number the classes, so that a class with no listed image does not shift the others."""
+    for root in filter(None, (listed.file.parent, data_dir)):
+        if ((_split_folder(root, TEST_NAMES) or root) / listed.first).is_file():
+            return open_folders(root, name, resize, listed)
+    raise UserError(
+        f"{listed.file} lists {listed.first}, which is not beside it{f' or in {data_dir}' if data_dir else ''}. Give "
+        "the folder that holds the class folders as --data-dir."
+    )
+
+
+def open_folders(root: Path, name: str, resize: Scaling | None, listed: FileList | None = None) -> Dataset:
     train, test = _split_folder(root, TRAIN_NAMES), _split_folder(root, TEST_NAMES)
     # With nothing beside it, train/ is the whole dataset; among other folders of images it is a class.
     if train and not test:
@@ -34,7 +46,8 @@ def open_folders(root: Path, name: str, resize: Scaling | None) -> Dataset:
         train = None
     test = test or root
     numbers = _class_numbers(test, train)
-    about = numbering_of(numbers) | {"source": f"the folders in {test}", "doubt": _doubt(test, train, list(numbers))}
+    source = f"the folders in {test}" + (f" as listed in {listed.file}" if listed else "")
+    about = numbering_of(numbers) | {"source": source, "doubt": _doubt(test, train, list(numbers))}
     if "class_names" not in about and list(numbers.values()) != list(range(len(numbers))):
         about["numbering"] = (
             "The numbers in their names are the labels. torchvision's ImageFolder would number them otherwise; for a "
@@ -42,7 +55,10 @@ def open_folders(root: Path, name: str, resize: Scaling | None) -> Dataset:
         )
 
     def load(folder: Path) -> Images:
-        rows = {path: numbers[part.name] for part in _class_folders(folder) for path in _pictures(part)}
+        if listed and folder == test:
+            rows = listed.labelled(folder, numbers)
+        else:
+            rows = {path: numbers[part.name] for part in _class_folders(folder) for path in _pictures(part)}
         return file_images(list(rows), list(rows.values()), resize)
 
     return own_dataset(name, partial(load, test), partial(load, train) if train else None, **about)

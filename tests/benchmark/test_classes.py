@@ -136,6 +136,17 @@ def test_wordnet_ids_are_imagenets_classes(folders, monkeypatch):
     assert shown[:2] == ["tench", "goldfish"]
 
 
+def test_a_list_of_imagenets_files_gives_those_images_with_imagenets_labels():
+    model, files = (
+        write_set(IDS, root="imagenet/val"),
+        sorted(Path("imagenet/val").glob("*/*"), key=lambda file: file.name),
+    )
+    Path("ids.txt").write_text("".join(f"{file.parent.name}/{file.name}\n" for file in files[4:]))
+    result = rvbench.evaluate(model, "ids.txt", "fgsm", 0, data_dir="imagenet")
+    expected = torch.stack([transforms.ToTensor()(Image.open(file)) for file in files[4:]])
+    assert result.clean_accuracy == 1 and torch.equal(result.x_adv, expected)
+
+
 def test_wordnet_ids_stay_sorted_for_a_model_of_just_those():
     assert scored(write_set(IDS[::250])) == (1, [])
 

@@ -440,6 +440,32 @@ def test_a_bad_csv_names_its_line(lines, message):
         open_dataset(write_csv(lines, "cp1252")).load_test()
 
 
+@pytest.mark.parametrize(
+    ("file", "data_dir"), [("set/val/few.txt", None), ("set/few.txt", "."), ("few.txt", "set"), ("few.txt", "set/val")]
+)
+def test_a_list_picks_images_in_its_order_and_leaves_their_labels(file, data_dir):
+    write_folders("set/val")
+    Path(file).write_bytes(b"dog/20.png\r\nbird\\03.png\r\n\r\n./dog/17.png \r\n")
+    assert holds(open_dataset(file, data_dir and Path(data_dir)).test, X[[20, 3, 17]], torch.tensor([2, 0, 2]))
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["cat/00.png"], r"lists cat/00\.png, which is not beside it.*--data-dir"),
+        (["cat/08.png", "", "cat/00.png"], "line 3: there is no file"),
+        (["cat/08.png", "cat/08.png"], "line 2 lists cat/08.png a second time"),
+        (["cat/08.png", "cat/../dog/16.png"], "line 2: .* no class folder"),
+        (["cat/08.png", "08.png"], "line 2: .* no class folder"),
+        (["cat/08.png", "cat/09"], "not every line is the path of an image"),
+    ],
+)
+def test_a_bad_list_names_its_line(lines, message):
+    write_folders(".")
+    with pytest.raises(UserError, match=message):
+        open_dataset(write_csv(lines)).load_test()
+
+
 def test_training_never_sees_a_test_image():
     files = write_folders("set")
     parted = open_dataset("set").with_training_set()
