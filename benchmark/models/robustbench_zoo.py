@@ -20,6 +20,11 @@ from rvbench.records.schema import RunRecord
 PREFIX = "robustbench:"
 ARGUMENTS = ("dataset", "threat_model", "model_dir")
 
+_IMAGENET_IMAGES = (
+    "its own list of 5,000 validation images. A sample of the validation set holds other images; to test the same "
+    "ones, give the package's helper_files/imagenet_test_image_ids.txt as the dataset"
+)
+
 
 def load_robustbench(name: str, arguments: Mapping[str, Any], dataset: str, norm: str) -> NamedModel:
     """One name can stand for several models. The command's `dataset` and `norm` choose, unless `arguments` do."""
@@ -98,7 +103,8 @@ def _published(name: str, dataset: str, threat: str) -> str:
         figures = re.findall(r">\s*(\d+\.?\d*%)\s*<", line) if f"**{name}**" in line else []
         if data == dataset and heading.startswith(f"{threat}, eps") and len(figures) == 2:
             return (
-                f"RobustBench publishes {figures[0]} clean and {figures[1]} robust accuracy for this model on "
-                f"{dataset} ({heading}), for {'5,000 validation' if dataset == 'imagenet' else 'all test'} images."
+                f"RobustBench publishes {figures[0]} clean and {figures[1]} best known robust accuracy for this model "
+                f"on {dataset} ({heading}). That can be lower than AutoAttack's. Both figures are for "
+                f"{_IMAGENET_IMAGES if dataset == 'imagenet' else 'all test images'}."
             )
     return "The installed robustbench lists no Linf or L2 figure for this model. See robustbench.github.io."

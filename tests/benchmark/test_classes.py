@@ -247,9 +247,10 @@ def test_a_transformers_model_gets_its_own_preprocessing_and_classes():
 STAND_IN = {
     "model_zoo.py": """
 from enum import Enum
-Data, Threat = Enum("Data", {"a": "cifar10", "b": "cifar100"}), Enum("Threat", {"a": "Linf", "b": "L2"})
+Data = Enum("Data", {"a": "cifar10", "b": "cifar100", "c": "imagenet"})
+Threat = Enum("Threat", {"a": "Linf", "b": "L2"})
 ours, others = {"Ours": {"gdrive_id": "1a"}}, {"Timm": {"gdrive_id": None}, "Standard": {"gdrive_id": ""}}
-model_dicts = {Data.a: {Threat.a: ours | others, Threat.b: ours}, Data.b: {Threat.a: ours}}
+model_dicts = {Data.a: {Threat.a: ours | others, Threat.b: ours}, Data.b: {Threat.a: ours}, Data.c: {Threat.a: ours}}
 """,
     "utils.py": f"""
 import pathlib, torch
@@ -259,7 +260,11 @@ def load_model(name, model_dir, dataset, threat_model):
         torch.hub.load_state_dict_from_url(pathlib.Path("published.pt").resolve().as_uri())
     return Linear(4, {SHAPE}, seed=int(threat_model == "L2"))
 """,
-    "data.py": "",
+    "data.py": """
+from torchvision import transforms
+def get_preprocessing(*_):
+    return transforms.Compose([transforms.Resize(4), transforms.ToTensor()])
+""",
     "../robustbench-1.dist-info/METADATA": """Name: robustbench
 
 ### CIFAR-10
@@ -267,6 +272,9 @@ def load_model(name, model_dir, dataset, threat_model):
 | <sub>**Ours**</sub> | <sub>80.10%</sub> | <sub>40.20%</sub> |
 #### L2, eps=0.5
 | <sub>**Ours**</sub> | <sub>90.30%</sub> | <sub>70.40%</sub> |
+### ImageNet
+#### Linf, eps=4/255
+| <sub>**Ours**</sub> | <sub>60.50%</sub> | <sub>30.60%</sub> |
 """,
 }
 
@@ -300,7 +308,14 @@ def test_a_model_of_robustbench_comes_with_its_published_figures(robustbench):
     run += ("--model-arg", "dataset=cifar10")
     (linf,), (l2,) = cli_json(*run), cli_json(*run, "--norm", "l2")
     assert linf["clean_accuracy"] == 1 > l2["clean_accuracy"]
-    assert "90.30% clean and 70.40% robust" in l2["notes"][-1]["message"]
-    assert "80.10% clean and 40.20% robust" in cli(*run).stdout
+    assert "90.30% clean and 70.40% best known robust" in l2["notes"][-1]["message"]
+    assert "80.10% clean and 40.20% best known robust" in cli(*run).stdout
     assert "downloads nothing" in refusal(*run, "--dry-run")
     assert "Did you mean Ours" in refusal(*RUN, "--model", "robustbench:ours")
+
+
+def test_the_zoos_figures_on_imagenet_say_how_to_get_their_images(robustbench):
+    write_set(sorted(NAMES))
+    (record,) = cli_json(*RUN, "--dataset", "set", "--model", "robustbench:Ours", "--model-arg", "dataset=imagenet")
+    note = record["notes"][-1]["message"]
+    assert all(part in note for part in ("60.50% clean", "its own list of 5,000", "imagenet_test_image_ids.txt"))
