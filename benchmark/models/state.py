@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from rvbench.core.errors import UserError
 from rvbench.core.model import eval_mode, frozen
+from rvbench.models.uncompiled import uncompiled
 
 Place = tuple[nn.Module, str]
 
@@ -99,12 +100,13 @@ def _move(model: nn.Module, device: torch.device) -> None:
 
 @contextmanager
 def in_evaluation(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
-    """The model on `device`, frozen and in evaluation mode, with gradients on."""
+    """The model on `device`, uncompiled, frozen and in evaluation mode, with gradients on."""
     if any(map(is_lazy, model.parameters())):
         raise UserError("The model has lazy layers that have no weights yet. Load its trained weights first.")
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(uncompiled(model))
         stack.enter_context(restored(model))
         _move(model, device)
         for module in model.modules():
