@@ -114,6 +114,8 @@ def _require_a_pass(target: Target, x: Tensor) -> None:
         cure = "Check that it was trained on that channel count and size."
         if "device" in str(error):
             cure = f"Keep every tensor that it uses on {x.device}, as a buffer of a module or with .to(x.device)."
+        if x.device != torch.device("cpu"):  # a missing kernel is worded in too many ways to tell
+            cure += f" If it cannot run on {x.device}, use --device cpu."
         raise UserError(
             f"The model fails on these images, which have {describe_shape(x.shape[1:])}: {describe_error(error)}. "
             + cure

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from rvbench.core.errors import UserError
 from rvbench.core.model import eval_mode, frozen
+from rvbench.models.tracebacks import describe_error
 from rvbench.models.uncompiled import uncompiled
 
 Place = tuple[nn.Module, str]
@@ -98,6 +99,21 @@ def _move(model: nn.Module, device: torch.device) -> None:
                 setattr(owner, name, _converted(value, convert))
 
 
+def _place(model: nn.Module, device: torch.device) -> None:
+    if device != torch.device("cpu") and _has_packed_weights(model):
+        raise UserError(f"The model has torch's quantised layers, which cannot run on {device}. Use --device cpu.")
+    try:
+        _move(model, device)
+    except (RuntimeError, TypeError) as error:  # such as a type that the device lacks
+        raise UserError(f"The model cannot be moved to {device}: {describe_error(error)}. Use --device cpu.") from error
+
+
+def _has_packed_weights(model: nn.Module) -> bool:
+    """They are no tensors, so they would stay on the CPU unnoticed."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    return any(".quantized." in value._type().qualified_name() for value in values if type(value) is torch.ScriptObject)
+
+
 @contextmanager
 def in_evaluation(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
     """The model on `device`, uncompiled, frozen and in evaluation mode, with gradients on."""
@@ -108,7 +124,7 @@ def in_evaluation(model: nn.Module, device: torch.device) -> Iterator[nn.Module]
         stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.enter_context(uncompiled(model))
         stack.enter_context(restored(model))
-        _move(model, device)
+        _place(model, device)
         for module in model.modules():
             if isinstance(module, nn.DataParallel):  # it would scatter to GPUs that a worker cannot see
                 stack.callback(setattr, module, "device_ids", module.device_ids)

@@ -9,10 +9,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from second_device import second_device
 from torch import nn
 
 import rvbench
-from helpers import cli_json, linear_problem, refusal
+from helpers import Linear, cli_json, linear_problem, refusal
 from rvbench.core.errors import UserError
 from rvbench.evaluation.inspection import accuracy_findings
 
@@ -340,3 +341,32 @@ def test_a_plain_attribute_is_part_of_a_models_identity():
     for model.cap in (1e-3, 1e3):
         result = rvbench.evaluate(model, (x, MODEL(x).argmax(1)), "fgsm", EPS, results=Path("store"))
     assert torch.equal(result.robust[1:], ROBUST)
+
+
+@pytest.mark.filterwarnings("ignore")  # torch announces that its quantisation will move to another package
+def test_an_int8_model_is_refused_on_another_device_and_runs_on_the_cpu(monkeypatch):
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Flatten(), nn.Linear(36, 2)), {nn.Linear})
+    flags = on_the_command_line(model, monkeypatch, y=model(X).argmax(1))
+    assert cli_json(*flags, "--device", "cpu")[0]["clean_accuracy"] == 1
+    with second_device() as device:
+        monkeypatch.setattr("rvbench.catalogue.setup.pick_device", lambda name: device)
+        assert "quantised layers, which cannot run on cpu:1. Use --device cpu." in refusal(*flags)
+
+
+class WithoutKernel(Linear):
+    def forward(self, x):
+        if x.device != X.device:
+            raise NotImplementedError("Could not run 'own::filter' with arguments from this backend.")
+        return super().forward(x)
+
+
+class Immovable(Linear):
+    def to(self, device):
+        raise TypeError("This type is not supported there.")
+
+
+@pytest.mark.parametrize("kind", [WithoutKernel, Immovable])
+def test_any_model_that_fails_on_another_device_is_pointed_to_the_cpu(kind):
+    with second_device() as device, pytest.raises(UserError, match='se device="cpu"'):
+        rvbench.evaluate(kind(2), (X, Y), Unreached(), EPS, device=device)
+    assert torch.equal(rvbench.evaluate(kind(2), (X, Y), "fgsm", EPS, device="cpu").robust, ROBUST)
