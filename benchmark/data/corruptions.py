@@ -89,7 +89,7 @@ class Corruptions:
         if isinstance(images, FileImages) and isinstance(self.first, Path):
             names = (images.paths[row].relative_to(self.first.absolute()) for row in rows.tolist())
             paths = [place / str(severity) / name for name in names]
-            return FileImages(paths, labels.tolist(), images.shape, images.resize)
+            return images.with_files(paths, labels.tolist())
         version = ArrayImages(place, severity).subset(rows)
         if version.shape != images.shape:
             raise UserError(f"The images in {place} have another size than the other corruptions. Remove it.")

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,10 +18,12 @@ from rvbench.core.devices import is_out_of_memory
 from rvbench.core.errors import UserError
 from rvbench.core.progress import progress_bar
 from rvbench.data.arrays import as_pixels
+from rvbench.data.decoded import Decoded
 from rvbench.data.images import Images, as_float, describe_shape
 from rvbench.data.limits import check_image_size, image_too_large
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+MOST_THREADS = 8  # each holds a photo at its full size
 
 # The last few cannot be read. They are listed so that such an image is named, and not passed over as a stray file.
 SUFFIXES = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|p[bgnp]m|avif|hei[cf]|jxl|jp2|dcm)$", re.IGNORECASE)
@@ -96,9 +99,25 @@ class FileImages(Images):
     ) -> None:
         super().__init__(torch.tensor(labels, dtype=torch.int64), shape)
         self.paths, self.resize = [path.absolute() for path in paths], resize
+        self._decoded: Decoded[Path] = Decoded()
+
+    def with_files(self, paths: Sequence[Path], labels: Sequence[int]) -> "FileImages":
+        """Files that are read in the same way. One that is in several such sets is decoded once for all."""
+        other = FileImages(paths, labels, self.shape, self.resize)
+        other._decoded = self._decoded
+        return other
 
     def read(self, rows: Tensor) -> Tensor:
-        return stacked([self._read_one(self.paths[row]) for row in rows.tolist()], self.shape)
+        return stacked(self._decoded.get([self.paths[row] for row in rows.tolist()], self._decode), self.shape)
+
+    def _decode(self, paths: list[Path]) -> list[Tensor]:
+        """`map` answers in order, so an error names the first bad file, whichever thread fails first."""
+        with _ignoring_flaws():
+            if not self.resize and max(self.shape) <= 64:  # threads would only wait for Python's lock
+                return list(map(self._read_one, paths))
+            parts = (paths[start : start + 1024] for start in range(0, len(paths), 1024))  # each task takes memory
+            with ThreadPoolExecutor(min(MOST_THREADS, torch.get_num_threads())) as pool:
+                return [x for part in parts for x in pool.map(self._read_one, part)]
 
     def _read_one(self, path: Path) -> Tensor:
         with _opened(path) as picture:
@@ -111,7 +130,7 @@ class FileImages(Images):
 def file_images(paths: Sequence[Path], labels: Sequence[int], resize: Scaling | None) -> Images:
     """Only headers are read here. The images have one channel if all are greyscale, and otherwise three."""
     channels, sizes = 1, {}
-    with progress_bar("Checking images", len(paths)) as bar:
+    with _ignoring_flaws(), progress_bar("Checking images", len(paths)) as bar:
         for path in paths:
             with _opened(path) as picture:
                 sizes[resize.size if resize else _upright_size(picture)] = path
@@ -159,11 +178,15 @@ def _upright_size(picture: Image.Image) -> tuple[int, int]:
     return (picture.width, picture.height) if turned else (picture.height, picture.width)
 
 
+def _ignoring_flaws() -> warnings.catch_warnings:
+    """Pillow warns of flaws in metadata, which do not concern the pixels. Only one thread may swap the filters."""
+    return warnings.catch_warnings(action="ignore")
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        # Pillow warns of flaws in metadata, which do not concern the pixels.
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_available_formats()) as picture:
+        with Image.open(path, formats=_available_formats()) as picture:
             check_image_size(picture.height, picture.width, "it")
             if picture.mode == "I" and picture.format == "TIFF":
                 raise ValueError("it holds signed or 32-bit integers, whose white is unknown")

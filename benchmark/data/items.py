@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, default_collat
 from rvbench.core.errors import UserError
 from rvbench.core.seeds import seeded
 from rvbench.data.arrays import as_labels, as_pixels
+from rvbench.data.decoded import Decoded
 from rvbench.data.image_files import channels_of, picture_pixels, stacked
 from rvbench.data.images import Images, TensorImages, describe_shape
 from rvbench.data.limits import check_archive_size
@@ -25,7 +26,7 @@ LOOK_AHEAD = 256  # labels read beyond a small n, to tell whether the source is 
 
 
 class ItemImages(Images):
-    """The first items of an indexable dataset. Only their labels are held in memory."""
+    """The first items of an indexable dataset. Their images are read when they are asked for."""
 
     def __init__(self, dataset: Any, n: int | None) -> None:
         first = _item(dataset, 0)[0]
@@ -37,10 +38,15 @@ class ItemImages(Images):
             labels = torch.tensor([label for _, label in _enough(checked, n)])
         super().__init__(labels, tuple(first.shape))
         self.dataset = dataset
+        self._decoded: Decoded[int] = Decoded()
 
     def read(self, rows: Tensor) -> Tensor:
-        items = _alike((_item(self.dataset, row) for row in rows.tolist()), self.shape)
-        return stacked([x for x, _ in items], self.shape)
+        return stacked(self._decoded.get(rows.tolist(), self._decode), self.shape)
+
+    def _decode(self, rows: list[int]) -> list[Tensor]:
+        """On one thread, because each item seeds the global generators."""
+        items = _alike((_item(self.dataset, row) for row in rows), self.shape)
+        return [x.clone() for x, _ in items]  # the dataset may reuse its buffer
 
 
 def item_images(data: Any, n: int | None) -> Images:
