@@ -1,11 +1,13 @@
 """Labelled images, whatever they are read from."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +18,18 @@ from rvbench.data.sampling import counts_through_classes, grouped_by_class, stra
 
 def as_float(x: Tensor) -> Tensor:
     return x.float() / 255 if x.dtype == torch.uint8 else x
+
+
+def _empty_batch(shape: tuple[int, ...]) -> Tensor:
+    """Float32, aligned to 64 bytes like torch's own tensors.
+
+    It comes from numpy because glibc often cannot give the space of one of torch's aligned blocks to the next of the
+    same size. A pass over a set would then take more memory with each batch.
+    """
+    count = math.prod(shape)
+    values = np.empty(count + 16, np.float32)
+    start = -values.ctypes.data % 64 // 4
+    return torch.from_numpy(values[start : start + count]).view(shape)
 
 
 def describe_shape(shape: tuple[int, ...]) -> str:
@@ -38,9 +52,10 @@ class Images:
     def __getitem__(self, rows: Tensor | slice) -> tuple[Tensor, Tensor]:
         """Float32 images in [0, 1], and their labels."""
         rows = torch.arange(len(self))[rows]
-        # With one channel, `contiguous` keeps channels-last strides, and those select kernels that round differently.
-        x = self.read(rows).flatten().view(len(rows), *self.shape)
-        return as_float(x), self.labels[rows]
+        pixels = self.read(rows)
+        # Always the plain layout, since channels-last strides select kernels that round differently.
+        x = _empty_batch((len(rows), *self.shape)).copy_(pixels)
+        return x.div_(255) if pixels.dtype == torch.uint8 else x, self.labels[rows]
 
     def subset(self, rows: Tensor) -> "Images":
         return Subset(self, rows)
