@@ -86,8 +86,10 @@ class _Pass(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        if not ctx.logits.requires_grad:
+            return torch.zeros_like(ctx.x), None
         with _unfrozen(ctx.model):
-            return torch.autograd.grad(ctx.logits, ctx.x, gradient, retain_graph=True)[0], None
+            return torch.autograd.grad(ctx.logits, ctx.x, gradient, retain_graph=True, materialize_grads=True)[0], None
 
 
 @contextmanager
