@@ -19,6 +19,7 @@ from rvbench.records.summaries import accuracy_fields
 @dataclass(frozen=True)
 class Certification(Measure):
     kind = "certificates"
+    version = 2
     shard_size = 32
     expected_passes = 2
 

@@ -42,6 +42,10 @@ def certified(target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
             raise unsupported("probabilities as its outputs, instead of logits")
         for probe in (x[:1], torch.rand_like(x[:2]), torch.rand_like(x[:3]).round()):
             _compared_answers(target, graph, probe, device)
+        if "batches_agree" not in target.memo:  # the judge may run batches of any size up to its own
+            for size in {min(2**power, target.batch_size) for power in range(target.batch_size.bit_length() + 1)}:
+                _compared_answers(target, graph, threat.random_point(x[torch.arange(size) % len(x)]), device)
+            target.memo["batches_agree"] = True
         answers = []
         for part in x.split(min(COMPARED_AT_ONCE, target.batch_size)):
             _compared_answers(target, graph, threat.random_point(part), device)
@@ -56,8 +60,8 @@ def _compared_answers(target: Target, graph: list[Node], x: Tensor, device: torc
     """The model's classes, with -1 for a rejected image, if the graph gives the same logits as the model."""
     logits, alarm = target.guarded(x.clone())
     require_finite_logits(target, "on images in [0, 1]")
-    traced = evaluate(graph, x.to(device).double())[-1]
-    if not (traced - logits.to(device)).abs().max() <= AGREEMENT * traced.abs().max():
+    traced = evaluate(graph, x[-COMPARED_AT_ONCE:].to(device).double())[-1]
+    if not (traced - logits[-COMPARED_AT_ONCE:].to(device)).abs().max() <= AGREEMENT * traced.abs().max():
         raise UserError(
             "The model cannot be certified, because the operations that it ran on one batch do not give its logits "
             "on another. Look for state that changes between calls, a branch on the batch size, or code outside torch."

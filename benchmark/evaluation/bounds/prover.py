@@ -1,16 +1,19 @@
 """Lower bounds on the lead of the right class, with no more work for an image than its proof needs."""
 
 import math
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from rvbench.core.errors import UserError
 from rvbench.core.threat import Threat
 from rvbench.evaluation.bounds.crown import Bounds
 from rvbench.evaluation.bounds.graph import Node, Relu, evaluate, sources
 from rvbench.evaluation.bounds.region import Region, weighted
 
 FEW_UNITS = 128  # a pass that runs CROWN only on layers this small is cheap, and often enough
+MOST_WORK = 2**35  # units of the first ReLUs, times those of the widest layer up to them
 
 
 class Prover:
@@ -22,20 +25,24 @@ class Prover:
         self.reaches = self._first_reaches(device)
 
     def proves(self, image: Tensor, label: int) -> bool:
-        leads = self._leads(image, label)
+        rivals = torch.arange(self.graph[-1].shape.numel(), device=image.device)
+        rivals = rivals[rivals != label]
+
+        def lowest(minimum: Callable[[int, Tensor], Tensor]) -> Tensor:
+            return torch.cat([minimum(self.last, leads) for leads in self._leads(bounds, label, rivals)])
+
         for most_units in (0, FEW_UNITS):
             bounds = self.bounds(image, most_units)
-            leads = leads[~(bounds.best_minimum(self.last, leads) > 0)]
-            if not len(leads):
+            rivals = rivals[~(lowest(bounds.best_minimum) > 0)]
+            if not len(rivals):
                 return True
         bounds = Bounds(self.graph, bounds.region, bounds.values)
         for index in range(1, len(self.graph)):
             # The ReLUs ahead still count as linear here. If the proof fails even so, their bounds will hardly save it.
-            if self._needs_crown(index) and (bounds.tuned_minimum(self.last, leads) <= 0).any():
+            if self._needs_crown(index) and (lowest(bounds.tuned_minimum) <= 0).any():
                 return False
             self._bound(bounds, index, math.inf)
-        lowest = bounds.best_minimum(self.last, leads).maximum(bounds.tuned_minimum(self.last, leads))
-        return bool((lowest > 0).all())
+        return bool((lowest(bounds.best_minimum).maximum(lowest(bounds.tuned_minimum)) > 0).all())
 
     def bounds(self, image: Tensor, most_units: float = math.inf) -> Bounds:
         """Bounds on all nodes: by CROWN before a ReLU with at most so many units of open sign, else by intervals."""
@@ -54,10 +61,11 @@ class Prover:
     def _needs_crown(self, index: int) -> bool:
         return index in self.relu_inputs and index not in self.reaches
 
-    def _leads(self, image: Tensor, label: int) -> Tensor:
-        """Weights on the logits that give the right one minus each wrong one."""
-        classes = torch.eye(self.graph[-1].shape.numel(), dtype=image.dtype, device=image.device)
-        return (classes[label] - classes)[classes[label] == 0]
+    def _leads(self, bounds: Bounds, label: int, rivals: Tensor) -> Iterator[Tensor]:
+        """Weights on the logits that give the right one minus each rival, in chunks that bound the memory."""
+        for _, weights in bounds.unit_weights(self.last, rivals):
+            weights.neg_()[:, label] = 1
+            yield weights
 
     def _first_reaches(self, device: torch.device) -> dict[int, Tensor]:
         """How far the inputs of the first ReLUs can move. They are affine in the image, so one answer serves all."""
@@ -70,6 +78,12 @@ class Prover:
             if not isinstance(node, Relu) and affine.issuperset(sources(node)):
                 affine.add(index)
                 bounds.propagate(index)
+        sizes = [node.shape.numel() for node in self.graph]
+        if sum(sizes[index] * max(sizes[: index + 1]) for index in affine & self.relu_inputs) > MOST_WORK:
+            raise UserError(
+                "The model's first layer is too large to certify: bounding it would take hours. Proofs are for small "
+                "networks on images such as those of CIFAR-10. Use `rvbench run` for an upper bound."
+            )
         for index in affine & self.relu_inputs:
             parts = []
             for _, weights in bounds.unit_weights(index, torch.arange(self.graph[index].shape.numel(), device=device)):
