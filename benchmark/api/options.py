@@ -38,8 +38,8 @@ class TrainOptions(DataOptions, BatchOptions):
     pass
 
 
-class ReproduceOptions(MachineOptions, BatchOptions, WorkerOptions):
-    pass
+class ReproduceOptions(MachineOptions, WorkerOptions, total=False):
+    batch_size: int | None  # but no seed, which a cell's key does not cover
 
 
 class LoadOptions(DataOptions, total=False):

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 import rvbench
-from rvbench.cli.flags import evaluation_options, model_options, plot_option
+from rvbench.cli.flags import evaluation_options, model_options, plot_option, worker_options
 from rvbench.cli.output import run_and_print
 from rvbench.records.schema import RunRecord
 
@@ -13,6 +13,7 @@ from rvbench.records.schema import RunRecord
 @model_options
 @click.option("--nearest", type=int, metavar="N", help="Survivors on which to run AutoAttack. [default: 8]")
 @plot_option("the accuracy under each attack")
+@worker_options
 @evaluation_options
 def audit(as_json: bool, table_format: str, **options: Any) -> None:
     """Check whether a robustness figure can be believed, and say what to do if not."""

@@ -208,3 +208,8 @@ def test_an_attack_that_lacks_the_norm_is_refused_before_any_training(command, m
     monkeypatch.setattr("rvbench.attacks.fgsm.FGSM.norms", ("linf",))
     said = refusal(*command, "--attack", "fgsm", "--norm", "l2", "--set", "epochs=1")
     assert "fgsm works in linf, but the threat is l2" in said and not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize("command", ["run", "audit", "transfer", "detect", "distances", "certify", "corruptions"])
+def test_every_measuring_command_takes_workers(command):
+    assert "--workers" in cli(command, "--help").stdout

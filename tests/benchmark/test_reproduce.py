@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import rvbench
 from helpers import cli, cli_json, refusal
 from rvbench.catalogue.methods import recipe_for
 from rvbench.data import open_dataset
@@ -146,3 +147,9 @@ def test_guided_grad_cam_agrees_with_autograd():
 def test_patches_join_into_their_image(shape):
     patches, x = Patches(Task(*shape, 10), 4), torch.rand(2, *shape)
     assert torch.equal(joined(patches, patches(x), x), x)
+
+
+def test_a_seed_cannot_replace_the_cells_of_seed_0(tmp_path):
+    with pytest.warns(UserWarning, match="seed does not apply"):
+        plan = rvbench.reproduce("acn", table="3", profile="quick", n=4, seed=1, dry_run=True, results=tmp_path)
+    assert {job["seed"] for job in plan} == {0}
