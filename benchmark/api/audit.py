@@ -42,7 +42,7 @@ def audit(
         raise UserError(f"The audit works in linf and l2, not in {threats[0].norm}. Audit the model in one of those.")
     if nearest < 0:
         raise UserError(f"--nearest is a number of images, so it cannot be {nearest}.")
-    picture = picture_path("--plot", plot)
+    picture = picture_path("--plot", plot, setup)
     *attacks, mora = configure([], _ATTACKS, setup.profile, {})[1]
     weights = setup.defense_weights(given, specs)
     if given:

@@ -90,7 +90,7 @@ def certificate_records(
 def _certify(
     subjects: Sequence[Subject], measures: Sequence[Certification], setup: Setup, plot: Location | None
 ) -> tuple[list[Json], list[Failure]]:
-    naming, picture = Naming.of(setup.name, [named.name for named, _ in subjects]), picture_path("--plot", plot)
+    naming, picture = Naming.of(setup.name, [named.name for named, _ in subjects]), picture_path("--plot", plot, setup)
     groups, failures = run_measures(
         subjects, lambda conditions: [(measure, conditions.images) for measure in measures], setup.store, setup.where
     )

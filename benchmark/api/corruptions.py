@@ -36,7 +36,8 @@ def corruptions(
 
     All the images are used unless `n` is given. `dataset` is what a defense is trained on.
     """
-    setup, picture, sets = Setup(**options), picture_path("--plot", plot), Corruptions(Path(folder).expanduser())
+    setup, sets = Setup(**options), Corruptions(Path(folder).expanduser())
+    picture = picture_path("--plot", plot, setup)
     subjects = named_subjects(setup, defense, model, source=sets.first, default_n=dict.fromkeys(PROFILES, sys.maxsize))
     records = _measure(subjects, sets, setup)
     if picture:

@@ -52,7 +52,7 @@ def detect(
         raise UserError("Nothing to evaluate. Give --detector NAME; see `rvbench list detectors`.")
     if not attack_names:
         raise UserError("No attack was given. See `rvbench list attacks`.")
-    picture = picture_path("--plot", plot)
+    picture = picture_path("--plot", plot, setup)
     with one_command(dry_run):
         records = run_detectors(setup, defense, names, attack_names, threats, dry_run=dry_run)
     if picture and not dry_run:

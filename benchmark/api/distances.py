@@ -98,7 +98,7 @@ def distance_records(
 def _measure(
     subjects: Sequence[Subject], measure: MinimalDistance, setup: Setup, plot: Location | None
 ) -> tuple[list[Json], list[Failure]]:
-    naming, picture = Naming.of(setup.name, [named.name for named, _ in subjects]), picture_path("--plot", plot)
+    naming, picture = Naming.of(setup.name, [named.name for named, _ in subjects]), picture_path("--plot", plot, setup)
     groups, failures = run_measures(subjects, lambda each: [(measure, each.images)], setup.store, setup.where)
     records = naming.applied((record for (record,) in groups), setup.store)
     if picture and not failures:

@@ -4,6 +4,7 @@ from typing import Any
 
 from rvbench.api.keywords import Location, public
 from rvbench.core.errors import UserError
+from rvbench.core.outputs import require_replaceable
 from rvbench.core.progress import say
 from rvbench.core.radius import parse_eps, parse_norm
 from rvbench.records.audits import with_audit_findings
@@ -54,12 +55,15 @@ def leaderboard(
 ) -> list[LeaderboardRow]:
     """The stored runs, ranked by worst case within each set of images and threat. `html` is a folder for a page."""
     store = Store(Path(results).expanduser())
+    page = Path(html, "index.html") if html else None
+    if page:
+        require_replaceable(page)
     is_empty = bool(html) and next(store.all("runs"), None) is None
     rows = [] if is_empty else rows_of(matching(store, ["runs"], dataset, norm, eps)[0], store)
     if is_empty:
         say(f"There are no results in {results}, so the page only says how to make some.")
-    if html:
+    if page:
         from rvbench.reports.leaderboard_page import write_page
 
-        write_page(rows, store, Path(html).expanduser() / "index.html")
+        write_page(rows, store, page)
     return [public_fields(row) for row in rows]

@@ -5,10 +5,11 @@ from typing import Any, Literal, Unpack, cast, overload
 
 from rvbench.api.keywords import Location, public
 from rvbench.api.options import ReproduceOptions
-from rvbench.api.tables import DEFAULT_PROFILE, DEFAULT_RESULTS, write_report
+from rvbench.api.tables import DEFAULT_PROFILE, DEFAULT_RESULTS, require_room_for_report, write_report
 from rvbench.catalogue.setup import Setup, one_command
 from rvbench.core.errors import UserError
 from rvbench.core.keys import digest
+from rvbench.core.outputs import keep_ledger_in
 from rvbench.core.progress import say
 from rvbench.evaluation.failures import Failure, PartlyFailed
 from rvbench.papers.experiment import Exhibit, chosen_exhibits, load_papers
@@ -67,6 +68,9 @@ def reproduce(
 
 
 def run_exhibits(steps: Sequence[tuple[PaperRun, Exhibit]], folder: Path) -> tuple[list[PaperReport], list[Failure]]:
+    for paper_run in {paper_run.paper.name: paper_run for paper_run, _ in steps}.values():
+        require_room_for_report(paper_run.paper, paper_run.scale, folder / "reports" / _folder_name(paper_run))
+    keep_ledger_in(folder / "reports")
     records, failures = {}, []
     for place, (paper_run, exhibit) in enumerate(steps, 1):
         name, report = paper_run.paper.name, folder / "reports" / _folder_name(paper_run)

@@ -107,7 +107,7 @@ def run(
     settings, attacks = configure([*given, *sources], given_attacks, setup.profile, setup.settings)
     names = list(dict.fromkeys(registered_names(defenses, given)))
     weights = setup.defense_weights(names, specs)
-    outputs = Outputs(plot, save_adv, show, goal)
+    outputs = Outputs(plot, save_adv, show, goal, setup)
     failures, workers = [], setup.where
 
     def obtain(name: str, file: Path | None) -> NamedModel | PendingModel:

@@ -5,9 +5,10 @@ from typing import Any
 
 from rvbench.api.keywords import Location, public
 from rvbench.core.errors import UserError, unknown_name
-from rvbench.core.files import atomic_write
+from rvbench.core.outputs import require_replaceable, write_output
 from rvbench.core.progress import say
-from rvbench.papers.experiment import Paper, chosen_exhibits, load_papers
+from rvbench.papers.cells import Scale
+from rvbench.papers.experiment import Exhibit, Paper, chosen_exhibits, load_papers
 from rvbench.papers.results import ENTRIES, Archive, Results
 from rvbench.records.store import Store
 from rvbench.reports.papers import FORMATS, paper_sections, render
@@ -39,13 +40,16 @@ def tables(
     if packaged and n is None:
         profile = profile or DEFAULT_PROFILE
     archive = Archive(Store(packaged or _folder(results or DEFAULT_RESULTS)))
-    chosen = chosen_exhibits(papers, table, ())
+    chosen, reports = chosen_exhibits(papers, table, ()), []
     for each in papers:
         if exhibits := [exhibit for owner, exhibit in chosen if owner is each]:
             found = stored_results(archive, each, profile, n, settings)
             sections += paper_sections(found, exhibits if table else None)
             if output:
-                write_report(found, Path(output).expanduser())
+                require_room_for_report(each, found.scale, Path(output))
+                reports.append((found, Path(output)))
+    for report in reports:
+        write_report(*report)
     return render(sections, table_format)
 
 
@@ -65,18 +69,31 @@ def stored_results(
     return Results(archive, paper, scale)
 
 
+def require_room_for_report(paper: Paper, scale: Scale, folder: Path) -> None:
+    for path in [*_text_files(paper, folder), *_figure_files(paper, scale, folder)]:
+        require_replaceable(path)
+
+
 def write_report(results: Results, folder: Path) -> None:
     """The tables in each format, and each figure that has results."""
     from rvbench.reports.paper_figures import draw  # matplotlib takes a second
 
     paper, sections = results.paper, paper_sections(results)
-    for table_format, suffix in FORMATS.items():
-        with atomic_write(folder / f"{paper.name}.{suffix}") as file:
+    for path, table_format in _text_files(paper, folder).items():
+        with write_output(path) as file:
             file.write(render(sections, table_format).encode() + b"\n")
-    for exhibit in paper.exhibits.values():
-        path = folder / f"{paper.name}-{exhibit.name.lower().replace(' ', '-')}.png"
-        if not exhibit.is_table and exhibit.jobs(results.scale) and not draw(results, exhibit, path):
+    for path, exhibit in _figure_files(paper, results.scale, folder).items():
+        if not draw(results, exhibit, path):
             say(f"{paper.name} {exhibit.name} has not been run: {paper.command(exhibit, results.scale)}")
+
+
+def _text_files(paper: Paper, folder: Path) -> dict[Path, str]:
+    return {folder / f"{paper.name}.{suffix}": table_format for table_format, suffix in FORMATS.items()}
+
+
+def _figure_files(paper: Paper, scale: Scale, folder: Path) -> dict[Path, Exhibit]:
+    figures = (exhibit for exhibit in paper.exhibits.values() if not exhibit.is_table and exhibit.jobs(scale))
+    return {folder / f"{paper.name}-{exhibit.name.lower().replace(' ', '-')}.png": exhibit for exhibit in figures}
 
 
 def _folder(results: Location) -> Path:

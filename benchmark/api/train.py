@@ -11,7 +11,7 @@ from rvbench.catalogue.methods import configure, named_defense, recipe_for, trai
 from rvbench.catalogue.setup import Given, Methods, Setup, name_list
 from rvbench.core.distributed import from_first, joined, rank
 from rvbench.core.errors import UserError
-from rvbench.core.files import atomic_write
+from rvbench.core.outputs import require_replaceable, write_output
 from rvbench.core.progress import show_progress
 from rvbench.defenses import recipes
 from rvbench.records.schema import TrainingRecord
@@ -32,6 +32,9 @@ def train(
     if not rank():
         setup.announce(setup.data)
     wanted = [recipe_for(name, setup.data, setup.profile, values) for name, values in settings.items()]
+    for recipe in wanted if output and not rank() else ():
+        if copy := _copy_of(recipe.cached_path, output):
+            require_replaceable(copy)
     records = []
     with joined(setup.torch_device) as device:
         for recipe in wanted:
@@ -46,14 +49,20 @@ def train(
         return from_first(records)
 
 
+def _copy_of(weights: Path, output: Location | None) -> Path | None:
+    """None where no copy is wanted, or the weights are in that folder already."""
+    folder = Path(output).expanduser() if output else weights.parent
+    return None if folder.resolve() == weights.parent.resolve() else folder / weights.name
+
+
 def _obtain(
     recipe: recipes.Recipe, setup: Setup, device: torch.device, force: bool, output: Location | None
 ) -> TrainingRecord:
     existed = not force and recipe.existing_file() is not None
     trained = recipes.obtain(recipe, device, retrain=force)
-    path = Path(output).expanduser() / trained.path.name if output else trained.path
+    path = _copy_of(trained.path, output) or trained.path
     if path != trained.path:
-        with trained.path.open("rb") as original, atomic_write(path) as copy:
+        with trained.path.open("rb") as original, write_output(path) as copy:
             shutil.copyfileobj(original, copy)
     described = trained.description
     return named_defense(trained, setup.data, setup.profile).names() | {

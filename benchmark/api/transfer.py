@@ -36,7 +36,7 @@ def transfer(
     if not given and not specs:
         raise UserError("Nothing to evaluate. Give --ensemble NAME, or --model at least twice.")
     settings, attacks = configure(given, name_list(attack), setup.profile, setup.settings)
-    names, picture = list(settings), picture_path("--plot", plot)
+    names, picture = list(settings), picture_path("--plot", plot, setup)
     weights = setup.defense_weights(names, specs)
     if names:
         setup.hold_out(weights)

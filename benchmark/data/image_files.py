@@ -101,6 +101,9 @@ class FileImages(Images):
         self.paths, self.resize = [path.absolute() for path in paths], resize
         self._decoded: Decoded[Path] = Decoded()
 
+    def files(self) -> list[Path]:
+        return self.paths
+
     def with_files(self, paths: Sequence[Path], labels: Sequence[int]) -> "FileImages":
         """Files that are read in the same way. One that is in several such sets is decoded once for all."""
         other = FileImages(paths, labels, self.shape, self.resize)

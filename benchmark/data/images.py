@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,10 @@ class Images:
     def read(self, rows: Tensor) -> Tensor:
         """NCHW on the CPU: uint8, or float32 in [0, 1]."""
         raise NotImplementedError
+
+    def files(self) -> list[Path]:
+        """All the image files of the set that these images were taken from."""
+        return self.whole.files() if hasattr(self, "whole") else []
 
     def __len__(self) -> int:
         return len(self.labels)

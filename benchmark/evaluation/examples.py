@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rvbench.core.files import atomic_write
+from rvbench.core.outputs import write_output
 from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded
 from rvbench.evaluation.cells import Cell
@@ -44,7 +44,7 @@ class Examples:
 
     def save(self, path: Path) -> None:
         """In float32, since rounding to 8 bits would undo some attacks."""
-        with atomic_write(path) as file:
+        with write_output(path) as file:
             np.savez(file, x=self.points.numpy(), y=self.prepared.conditions.images.labels.numpy(), adversarial=True)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from rvbench.core.files import atomic_write
+from rvbench.core.outputs import write_output
 from rvbench.core.radius import format_eps
 from rvbench.papers.claims import claims_at
 from rvbench.papers.experiment import load_papers
@@ -50,7 +50,7 @@ def write_page(rows: Sequence[RankedRow], store: Store, path: Path) -> None:
         boards=page_boards(rows, archive, ModelFacts(rows, papers, results, glossary["defenses"])),
         claims=[(each.paper.title, claims_section(each)) for each in results if claims_at(each)],
     )
-    with atomic_write(path) as file:
+    with write_output(path) as file:
         file.write(page.encode(errors="backslashreplace"))
 
 

@@ -11,7 +11,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rvbench.core.files import atomic_write
+from rvbench.core.outputs import write_output
 
 COLUMN = 3.3  # inches
 
@@ -31,7 +31,7 @@ def wrapped(text: str, width: int) -> str:
 
 
 def save_figure(figure: Figure, path: Path, dpi: int = 150) -> None:
-    with rc_context({"pdf.fonttype": 42}), atomic_write(path.expanduser()) as file:  # publishers refuse Type 3 fonts
+    with rc_context({"pdf.fonttype": 42}), write_output(path) as file:  # publishers refuse Type 3 fonts
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=dpi)
 
 
