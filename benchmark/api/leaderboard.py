@@ -5,6 +5,7 @@ from typing import Any
 from rvbench.api.keywords import Location, public
 from rvbench.core.errors import UserError
 from rvbench.core.outputs import require_replaceable
+from rvbench.core.privacy import without_paths
 from rvbench.core.progress import say
 from rvbench.core.radius import parse_eps, parse_norm
 from rvbench.records.audits import with_audit_findings
@@ -41,7 +42,8 @@ def matching(
 
 
 def rows_of(runs: Sequence[StoredRun], store: Store) -> list[RankedRow]:
-    return with_stored_names(with_audit_findings(with_certificates(ranked_rows(runs), store), store), store)
+    rows = with_stored_names(with_audit_findings(with_certificates(ranked_rows(runs), store), store), store)
+    return without_paths(rows)  # an older store holds whole ones
 
 
 @public

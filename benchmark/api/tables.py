@@ -1,4 +1,5 @@
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -6,6 +7,7 @@ from typing import Any
 from rvbench.api.keywords import Location, public
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.outputs import require_replaceable, write_output
+from rvbench.core.privacy import without_paths
 from rvbench.core.progress import say
 from rvbench.papers.cells import Scale
 from rvbench.papers.experiment import Exhibit, Paper, chosen_exhibits, load_papers
@@ -62,9 +64,10 @@ def stored_results(
 ) -> Results:
     """At the best stored scale that agrees with what is given. A variant is shown only when asked for."""
     asked, stored = paper.scale(profile or DEFAULT_PROFILE, n, settings), archive.scales(paper)
-    fitting = [s for s in stored if s.settings == asked.settings and profile in (None, s.profile) and n in (None, s.n)]
-    scale = fitting[0] if fitting else asked
-    if others := [str(each) for each in stored if each != scale]:
+    alike = [each for each in stored if without_paths(each.settings) == without_paths(asked.settings)]
+    fitting = [each for each in alike if profile in (None, each.profile) and n in (None, each.n)]
+    scale = replace(fitting[0], settings=asked.settings) if fitting else asked
+    if others := [str(each) for each in stored if str(each) != str(scale)]:
         say(f"Showing {paper.name} at {scale}. With --profile, --n and --set there is also: {'; '.join(others)}.")
     return Results(archive, paper, scale)
 

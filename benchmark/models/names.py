@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rvbench.core.privacy import public_parts, without_paths
 from rvbench.models.named import NamedModel
 
 
@@ -19,6 +20,7 @@ def model_name(spec: str, weights: Path | None, arguments: Mapping[str, Any], no
         spec = _short(Path(spec), 2)
     details = [_short(weights, 2)] if weights else []
     details += [f"{key}={value}" for key, value in sorted(arguments.items())] + ["normalised"] * normalized
+    spec, *details = without_paths([spec, *details])
     return f"{spec}({', '.join(details)})" if details else spec
 
 
@@ -32,8 +34,8 @@ def with_unique_names(models: Sequence[NamedModel]) -> list[NamedModel]:
 
 
 def _short(path: Path, parts: int) -> str:
-    """The path from the working folder, if it is in there and not far; otherwise its last parts."""
+    """The path from the working folder, if it is in there and not far; otherwise its last parts. Never a home."""
     full = Path(os.path.normpath(path.expanduser().absolute()))
     if full.is_relative_to(Path.cwd()) and len(near := full.relative_to(Path.cwd()).as_posix()) <= 48:
-        return near
-    return Path(*full.parts[-parts:]).as_posix()
+        parts = near.count("/") + 1
+    return "/".join([*public_parts(full.parent.parts[1:]), full.name][-parts:])

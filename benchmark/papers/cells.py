@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from rvbench.core.privacy import without_paths
 from rvbench.core.radius import format_eps
 
 STRONGEST = "cascade"  # joins the paper's attacks in every worst case
@@ -61,7 +62,7 @@ class Scale:
 
     def label(self, counts: Sequence[int]) -> str:
         """With the numbers of images that apply in place of `n`."""
-        variant = ", ".join(f"{name}={value}" for name, value in sorted(self.settings.items()))
+        variant = ", ".join(f"{name}={without_paths(value)}" for name, value in sorted(self.settings.items()))
         fewest, most = min(counts, default=0), max(counts, default=0)
         images = f", n = {fewest}" * bool(counts) + f" to {most}" * (most > fewest)
         return f"profile {self.profile}{images}" + (f", VARIANT with {variant}" if variant else "")

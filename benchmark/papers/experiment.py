@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rvbench.core.errors import UserError, unknown_name
+from rvbench.core.privacy import without_paths
 from rvbench.core.radius import parse_eps
 from rvbench.defaults import DEFAULT_DATASET
 from rvbench.papers.cells import ALL_CLEAN, ATTACKED, CellSpec, Scale, TableCell
@@ -156,7 +157,7 @@ class Paper:
         words = ["rvbench", "reproduce", self.name, f"--{word}", number, "--profile", scale.profile]
         words += ["--n", str(scale.n)] if scale.n != self.images[scale.profile] else []
         for name, value in sorted(scale.settings.items()):
-            words += ["--set", f"{name}={value}"]
+            words += ["--set", f"{name}={without_paths(value)}"]
         return shlex.join(words)
 
     def published(self, exhibit: Exhibit) -> dict[TableCell, float]:

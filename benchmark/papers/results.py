@@ -14,6 +14,7 @@ from typing import Any, cast
 import numpy as np
 
 from rvbench.core.keys import digest
+from rvbench.core.privacy import without_paths
 from rvbench.papers.cells import ALL_CLEAN, CellSpec, Scale, TableCell, spaced_rows
 from rvbench.papers.experiment import Paper
 from rvbench.records.detection import DetectorScores
@@ -28,7 +29,11 @@ ENTRIES = "papers"
 
 def fingerprint(record: Mapping[str, Any]) -> str:
     """Of what was measured. Names are left out, since the same work may have been stored under others."""
-    return digest([record[name] for name in ("attack", "norm", "eps", "outcomes", "provenance")])[:24]
+    return _fingerprint(record, without_paths(record["provenance"]))
+
+
+def _fingerprint(record: Mapping[str, Any], provenance: Json) -> str:
+    return digest([*(record[name] for name in ("attack", "norm", "eps", "outcomes")), provenance])[:24]
 
 
 def entry_key(paper: Paper, scale: Scale, job: CellSpec) -> str:
@@ -70,7 +75,10 @@ class Archive:
     @cached_property
     def records(self) -> dict[str, Json]:
         kinds = ("runs", "transfers", "detections")
-        return {fingerprint(record): record for kind in kinds for record in self.store.all(kind)}
+        records = {fingerprint(record): record for kind in kinds for record in self.store.all(kind)}
+        # A record that was stored with whole paths has entries that name it by those.
+        older = [each for each in records.values() if each["provenance"] != without_paths(each["provenance"])]
+        return records | {_fingerprint(each, each["provenance"]): each for each in older}
 
     @cached_property
     def runs(self) -> dict[tuple, list[StoredRun]]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from rvbench.core.errors import UserError
 from rvbench.core.files import atomic_write
+from rvbench.core.privacy import without_paths
 from rvbench.core.progress import warn
 
 STORE_VERSION = 1
@@ -24,7 +25,8 @@ def _checksum(record: Mapping[str, Any]) -> int:
 class Store:
     """A folder with a sub-folder for each kind of record. With no folder, nothing is kept.
 
-    File names are digests, so no name that a user chose can lead a write elsewhere.
+    File names are digests, so no name that a user chose can lead a write elsewhere. A store is meant to
+    be shared, so paths in a record are cut to their last part; only its key tells two of them apart.
     """
 
     def __init__(self, folder: Path | None) -> None:
@@ -42,6 +44,7 @@ class Store:
 
     def write(self, kind: str, key: str, record: Mapping[str, Any]) -> None:
         if path := self.path(kind, key):
+            record = without_paths(record)
             with atomic_write(path) as file:
                 stored = {"version": STORE_VERSION, "crc32": _checksum(record), "record": record}
                 file.write(json.dumps(stored, indent=1).encode() + b"\n")

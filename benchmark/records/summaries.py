@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rvbench.core.errors import Finding
+from rvbench.core.privacy import without_paths
 from rvbench.records.masking_checks import findings_between
 from rvbench.records.outcomes import Outcomes, worst_case
 from rvbench.records.schema import Attacked, Effort, Json, ModelNames, Remark, Robust, StoredRun
@@ -68,7 +69,7 @@ def worst_case_run(runs: Sequence[StoredRun]) -> StoredRun:
 
 def public_fields(record: Mapping[str, Any]) -> Any:
     """A stored record as it is printed. A targeted one has no robust accuracy, so that none is taken from it."""
-    fields = {name: value for name, value in record.items() if name not in _INTERNAL}
+    fields = {name: without_paths(value) for name, value in record.items() if name not in _INTERNAL}
     if "target" in fields and "robust_accuracy" in fields:
         low, high = fields.pop("ci95")
         fields |= {"success_rate": round(1 - fields.pop("robust_accuracy"), 12), "success_ci95": [1 - high, 1 - low]}
@@ -76,7 +77,7 @@ def public_fields(record: Mapping[str, Any]) -> Any:
 
 
 def changes_label(changes: Json) -> str:
-    return ", ".join(f"{setting}={value}" for setting, value in changes.items())
+    return ", ".join(f"{setting}={without_paths(value)}" for setting, value in changes.items())
 
 
 def labelled(name: str, changes: Json) -> str:

@@ -9,6 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from rvbench.core.outputs import write_output
+from rvbench.core.privacy import without_paths
 from rvbench.core.radius import format_eps
 from rvbench.papers.claims import claims_at
 from rvbench.papers.experiment import load_papers
@@ -36,12 +37,14 @@ def write_page(rows: Sequence[RankedRow], store: Store, path: Path) -> None:
     archive, papers = Archive(store), load_papers("all")
     glossary = read_glossary()
     results = [Results(archive, paper, scale) for paper in papers for scale in archive.scales(paper)]
+    results = list(filter(_has_records, results))
     environment = Environment(
         loader=FileSystemLoader(TEMPLATE.parent),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        finalize=_public,
     )
     environment.filters |= {"percent": percent, "radius": format_eps}
     environment.globals |= {"glossary": glossary, "strong_attacks": sorted(STRONG_ATTACKS, reverse=True)}
@@ -54,7 +57,17 @@ def write_page(rows: Sequence[RankedRow], store: Store, path: Path) -> None:
         file.write(page.encode(errors="backslashreplace"))
 
 
+def _has_records(results: Results) -> bool:
+    """A variant that was given a path is found only with the whole path, which the store does not keep."""
+    return any(results.record(job) for each in results.paper.exhibits.values() for job in each.jobs(results.scale))
+
+
+def _public(value: object) -> object:
+    """An older store holds whole paths."""
+    return without_paths(value) if type(value) is str else value
+
+
 def _command(text: str) -> Markup:
     """Each flag gets an element of its own, or else a line could break between its hyphens."""
-    marked = re.sub(r"(?<= )--[a-z-]+(?= )", r"<span>\g<0></span>", str(escape(text)))
+    marked = re.sub(r"(?<= )--[a-z-]+(?= )", r"<span>\g<0></span>", str(escape(without_paths(text))))
     return Markup(f'<code class="command">{marked}</code>')
