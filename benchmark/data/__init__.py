@@ -29,6 +29,7 @@ def open_dataset(source: str, data_dir: Path | None = None, resize: str | int | 
     """A registered name, or else a path. A folder with a dataset's name is reached as ./NAME."""
     path = Path(source).expanduser()
     suffix = path.suffix.lower()
+    scaling = resize if resize is None or isinstance(resize, Preprocessing) else Resize.parse(resize)
     if source in datasets.names() or not (source and (suffix or os.sep in source or path.exists())):
         dataset = datasets[source](data_dir)
     elif not path.exists():
@@ -36,13 +37,12 @@ def open_dataset(source: str, data_dir: Path | None = None, resize: str | int | 
     elif (path / "val" / "val_annotations.txt").is_file() and (path / "wnids.txt").is_file():
         dataset = open_tiny_imagenet(path)
     elif path.is_dir() or suffix in (".csv", ".tsv", ".txt"):
-        scaling = resize if resize is None or isinstance(resize, Preprocessing) else Resize.parse(resize)
         name = (path.resolve().name if path.is_dir() else path.stem) + (f" at {scaling}" if scaling else "")
         if not path.is_dir() and (listed := as_file_list(path, read_text(path))):
             return open_listed(listed, data_dir, name, scaling)
         return (open_folders if path.is_dir() else open_csv)(path, name, scaling)
     elif suffix == ".npz":
-        dataset = open_npz(path)
+        return open_npz(path, scaling)
     else:
         raise UserError(f"{path} is not a folder, an .npz or a .csv. Unpack it, or save it as one of those.")
     if resize is not None:

@@ -12,6 +12,7 @@ from rvbench.data.classes import is_class_number, number_classes, numbering_of
 from rvbench.data.file_lists import FileList
 from rvbench.data.image_files import SUFFIXES, Scaling, file_images
 from rvbench.data.images import Dataset, Images, own_dataset
+from rvbench.data.saved_examples import is_example, refuse_training
 
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation")  # the first that has labels is the test set
@@ -61,6 +62,8 @@ def open_folders(root: Path, name: str, resize: Scaling | None, listed: FileList
             rows = {path: numbers[part.name] for part in _class_folders(folder) for path in _pictures(part)}
         return file_images(list(rows), list(rows.values()), resize)
 
+    if not train and all(is_example(path) for part in _class_folders(test) for path in _pictures(part)):
+        return own_dataset(name, partial(load, test), partial(refuse_training, test), **about)
     return own_dataset(name, partial(load, test), partial(load, train) if train else None, **about)
 
 

@@ -21,6 +21,7 @@ from rvbench.data.arrays import as_pixels
 from rvbench.data.decoded import Decoded
 from rvbench.data.images import Images, as_float, describe_shape
 from rvbench.data.limits import check_image_size, image_too_large
+from rvbench.data.saved_examples import is_example
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 MOST_THREADS = 8  # each holds a photo at its full size
@@ -124,7 +125,8 @@ class FileImages(Images):
 
     def _read_one(self, path: Path) -> Tensor:
         with _opened(path) as picture:
-            x = picture_pixels(ImageOps.exif_transpose(picture), self.shape[0], self.resize)
+            is_scaled = is_example(path) and (picture.height, picture.width) == self.shape[1:]
+            x = picture_pixels(ImageOps.exif_transpose(picture), self.shape[0], None if is_scaled else self.resize)
         if x.shape != self.shape:
             raise UserError(f"{path} has {describe_shape(x.shape)}, not {describe_shape(self.shape)}. Replace it.")
         return x

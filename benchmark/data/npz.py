@@ -7,15 +7,19 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import torch
 from numpy.lib.npyio import NpzFile
 
 from rvbench.core.errors import UserError
 from rvbench.data.arrays import array_images
+from rvbench.data.image_files import Scaling
 from rvbench.data.images import Dataset, Images, own_dataset
 from rvbench.data.limits import check_archive_size
+from rvbench.data.saved_examples import refuse_training
 
 
-def open_npz(path: Path) -> Dataset:
+def open_npz(path: Path, scaling: Scaling | None = None) -> Dataset:
+    """Arrays are never scaled. Saved examples take the `scaling` that they were made with, so that flags can stay."""
     with _opened(path) as archive:
         assert archive.zip is not None
         check_archive_size(sum(member.file_size for member in archive.zip.infolist()), path)
@@ -30,18 +34,16 @@ def open_npz(path: Path) -> Dataset:
     def load(suffix: str) -> Images:
         with _opened(path) as archive:
             x, y = archive[f"x{suffix}"], archive[f"y{suffix}"]
-        return array_images(x, y, str(path))
-
-    def refuse_training() -> Images:
-        raise UserError(
-            f"{path} holds adversarial examples, which are not for training. To score a defense on them, give as "
-            "--weights the file that `rvbench train` names for it."
-        )
+        is_ours = "adversarial" in keys and x.dtype == "float32"  # a tensor is taken as NCHW where it could be either
+        return array_images(torch.from_numpy(x) if is_ours else x, y, str(path))
 
     load_train = partial(load, "_train") if {"x_train", "y_train"} <= keys else None
     source = f"the arrays x{test} and y{test} of {path}"
-    training = refuse_training if "adversarial" in keys else load_train
-    return own_dataset(path.stem, partial(load, test), training, source=source)
+    training = partial(refuse_training, path) if "adversarial" in keys else load_train
+    dataset = own_dataset(path.stem, partial(load, test), training, source=source)
+    if scaling and not ("adversarial" in keys and dataset.test.shape[1:] == scaling.size):
+        raise UserError(f"--resize is for class folders and CSVs. For {dataset.name}, resize inside the model.")
+    return dataset
 
 
 @contextmanager

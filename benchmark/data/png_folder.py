@@ -11,13 +11,14 @@ from rvbench.core.errors import UserError
 from rvbench.core.outputs import require_replaceable, write_output
 from rvbench.data.classes import is_class_number
 from rvbench.data.images import Images
+from rvbench.data.saved_examples import example_name
 
 
 def png_paths(folder: Path, labels: Tensor, class_names: Sequence[str]) -> list[Path]:
     """A folder is named by its label, unless the classes' own names are numbers, as which it would be read."""
     is_named = len(class_names) > labels.max() and all(map(is_class_number, class_names))
     names = [class_names[label] if is_named else str(label) for label in labels.tolist()]
-    return [folder / name / f"adversarial-{row:06}.png" for row, name in enumerate(names)]
+    return [folder / name / example_name(row) for row, name in enumerate(names)]
 
 
 def require_room(folder: Path, images: Images, class_names: Sequence[str]) -> None:
