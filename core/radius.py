@@ -1,6 +1,7 @@
 """Norms and radii as users type them. Free of torch, so that mistakes are reported at once."""
 
 import math
+from fractions import Fraction
 
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.norms import NORMS
@@ -30,6 +31,9 @@ def parse_eps(value: str | float, norm: str) -> float:
 
 
 def format_eps(eps: float) -> str:
-    """8/255 where the radius is exactly that, so that it is never mistaken for 0.031."""
-    levels = round(eps * 255)
-    return f"{levels}/255" if levels / 255 == eps != round(eps, 3) else f"{eps:.12g}"
+    """As it would be typed: 0.1, 0.5/255 or 1/7. It is right to 12 digits, so 8/255 is never mistaken for 0.031."""
+    decimal = f"{eps:.12g}"
+    if float(decimal) == float(f"{eps:.6g}"):
+        return decimal
+    forms = f"{eps * 255:.6g}/255", str(Fraction(eps).limit_denominator(1024))
+    return next((form for form in forms if f"{parse_number(form):.12g}" == decimal), decimal)

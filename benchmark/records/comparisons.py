@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from rvbench.core.radius import format_eps
 from rvbench.records.outcomes import Outcomes
 from rvbench.records.schema import Comparison, Json, RankedRow, Remark, StoredTransfer
 from rvbench.records.statistics import paired_difference
@@ -26,8 +27,8 @@ def robust_comparison(rows: tuple[RankedRow, RankedRow], names: Names) -> Compar
         if row["robust_accuracy"] < compared["robust_accuracy"]:
             others = ", ".join(attack for attack in row["attacks"] if attack not in shared)
             message = (
-                f"At {row['norm']} {row['eps']:.3g}, the store has {row['robust_accuracy']:.1%} for {name}, not "
-                f"{compared['robust_accuracy']:.1%}, from {others}. Run that on both models to count it."
+                f"At {row['norm']} {format_eps(row['eps'])}, the store has {row['robust_accuracy']:.1%} for {name}, "
+                f"not {compared['robust_accuracy']:.1%}, from {others}. Run that on both models to count it."
             )
             record["warnings"].append({"code": "lower_figure_left_out", "message": message})
     return cast(Comparison, record)

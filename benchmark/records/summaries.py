@@ -5,6 +5,7 @@ from typing import Any
 
 from rvbench.core.errors import Finding
 from rvbench.core.privacy import without_paths
+from rvbench.core.radius import format_eps
 from rvbench.records.masking_checks import findings_between
 from rvbench.records.outcomes import Outcomes, worst_case
 from rvbench.records.schema import Attacked, Effort, Json, ModelNames, Remark, Robust, StoredRun
@@ -76,8 +77,13 @@ def public_fields(record: Mapping[str, Any]) -> Any:
     return fields
 
 
+def _typed(value: Any) -> Any:
+    is_in_levels = isinstance(value, float) and format_eps(value).endswith("/255") and value < 0.25  # not so 1/3
+    return format_eps(value) if is_in_levels else without_paths(value)
+
+
 def changes_label(changes: Json) -> str:
-    return ", ".join(f"{setting}={without_paths(value)}" for setting, value in changes.items())
+    return ", ".join(f"{setting}={_typed(value)}" for setting, value in changes.items())
 
 
 def labelled(name: str, changes: Json) -> str:

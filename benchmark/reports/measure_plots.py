@@ -12,7 +12,7 @@ from rvbench.records.distances import accuracy_curve, as_array
 from rvbench.records.schema import CertificateRecord, CorruptionRecord, DetectionRecord, DistanceRecord
 from rvbench.records.summaries import defense_label
 from rvbench.reports.detection import attacker_label, detector_label
-from rvbench.reports.plot_style import Bar, add_band, curve_axes, line_style, plain, plot_bars
+from rvbench.reports.plot_style import Bar, add_band, curve_axes, line_style, mark_radii, plain, plot_bars
 from rvbench.reports.runs import scale, threat_label
 
 
@@ -30,6 +30,7 @@ def plot_distances(records: Sequence[DistanceRecord], path: Path) -> None:
             axes.step(radii, _percents(curve, "robust_accuracy"), where="post", label=label, markevery=0.15, **style)
             low, high = _percents(curve, "ci95")
             add_band(axes, radii, low, high, style, step="post")
+        axes.locator_params(axis="x", nbins=5)  # more labels like 0.0025 would run into each other
 
 
 def plot_certificates(records: Sequence[CertificateRecord], path: Path) -> None:
@@ -44,6 +45,7 @@ def plot_certificates(records: Sequence[CertificateRecord], path: Path) -> None:
                     markerfacecolor=style["color"], markersize=2.5
                 )
                 add_band(axes, radii, lower, upper, style)
+        mark_radii(axes, [record["eps"] for record in records])
 
 
 def plot_corruptions(records: Sequence[CorruptionRecord], path: Path) -> None:

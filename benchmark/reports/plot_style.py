@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rvbench.core.outputs import write_output
+from rvbench.core.radius import format_eps
 
 COLUMN = 3.3  # inches
 
@@ -63,6 +64,19 @@ def curve_axes(path: Path, title: str, xlabel: str, ylabel: str) -> Iterator[Axe
         labels = [textwrap.fill(label, 46) for label in labels]
         figure.set_figheight(2.4 + 0.15 * np.ceil(sum(label.count("\n") + 1 for label in labels) / columns))
         figure.legend(lines, labels, loc="outside lower center", ncols=columns, frameon=False, handlelength=3)
+
+
+def mark_radii(axes: Axes, radii: Sequence[float]) -> None:
+    """Each radius gets a tick, and a label where there is room. Labels are turned if they would touch."""
+    radii = sorted(set(radii))
+    span, named = radii[-1] - radii[0], radii[:1]
+    for eps in radii:
+        if eps - named[-1] > 0.045 * span:  # the height of a line of text
+            named.append(eps)
+    labels = [text if len(text := format_eps(eps)) < 11 else f"{eps:.3g}" for eps in named]
+    is_crowded = len(named) > 1 and np.diff(named).min() < 0.028 * max(map(len, labels)) * span
+    axes.set_xticks(named, labels, rotation=90 if is_crowded else 0)
+    axes.set_xticks(radii, minor=True)
 
 
 def add_band(axes: Axes, x: Any, low: Any, high: Any, style: dict[str, Any], **options: Any) -> None:

@@ -9,10 +9,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rvbench.core.radius import format_eps
 from rvbench.records.schema import RunRecord
 from rvbench.records.summaries import attack_label, defense_label
-from rvbench.reports.plot_style import Bar, add_band, curve_axes, line_style, plain, plot_bars, save_figure
+from rvbench.reports.plot_style import Bar, add_band, curve_axes, line_style, mark_radii, plain, plot_bars, save_figure
 from rvbench.reports.runs import scale, threat_label
 
 if TYPE_CHECKING:
@@ -62,9 +61,7 @@ def _plot_curves(records: Sequence[RunRecord], path: Path) -> None:
                 axes.plot([], [], label=plain(defense), **line_style(index))[0].set_linestyle("none")
             for index, attack in enumerate(attacks):
                 axes.plot([], [], label=plain(attack), **line_style(0, index))[0].set_marker("none")
-        radii = sorted({0.0, *(record["eps"] for record in records)})
-        is_crowded = len(radii) > 1 and np.diff(radii).min() < 0.13 * radii[-1]
-        axes.set_xticks(radii, list(map(format_eps, radii)), rotation=90 if is_crowded else 0)
+        mark_radii(axes, [0.0, *(record["eps"] for record in records)])
 
 
 def show_examples(examples: Sequence["Example"], class_names: Sequence[str], path: Path) -> None:

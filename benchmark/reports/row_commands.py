@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rvbench.core.radius import format_eps
+from rvbench.core.radius import format_eps, parse_number
 from rvbench.papers.results import Archive, fingerprint
 from rvbench.records.schema import Json, RankedRow, StoredRun
 from rvbench.records.summaries import attack_label
@@ -108,4 +108,4 @@ def _test_words(run: StoredRun, radii: list[float]) -> list[str]:
 
 
 def _exactly(eps: float) -> str:
-    return format_eps(eps) if "/" in format_eps(eps) else repr(eps)
+    return format_eps(eps) if "/" in format_eps(eps) and parse_number(format_eps(eps)) == eps else repr(eps)
