@@ -104,13 +104,15 @@ def run_and_print(
 
 
 def print_tables(records: list[Any], table_format: str, *, success_rate: bool = False) -> None:
-    """The remarks that follow them stay out of a LaTeX or CSV file."""
+    """Of the remarks that follow them, only the warnings go into a LaTeX or CSV file too."""
     from rvbench.reports.display import tables_of
-    from rvbench.reports.remarks import remarks
+    from rvbench.reports.remarks import latex_warnings, remarks
 
     tables = tables_of(records, table_format, success_rate=success_rate)
     between = "\n\n\\medskip\n" if table_format == "latex" else "\n\n"
     click.echo(between.join(table.render(table_format) for table in tables))
+    if table_format == "latex":
+        click.echo(latex_warnings(records), nl=False)
     click.echo(remarks(records), err=table_format != "markdown", nl=False)
 
 

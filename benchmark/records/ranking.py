@@ -1,9 +1,10 @@
 """Stored runs as leaderboard rows. Only runs on the same images and threat are ever ranked together."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from rvbench.records.schema import LeaderboardRow, RankedRow, ShortDigests, StoredRun
+from rvbench.records.schema import LeaderboardRow, RankedRow, Remark, ShortDigests, StoredRun
 from rvbench.records.summaries import attack_label, defense_label, labelled, worst_case_run
 from rvbench.records.training import stored_training
 
@@ -54,6 +55,13 @@ def _row(runs: list[StoredRun]) -> RankedRow:
         "rank": None,
     }
     return row | {"training": training} if training else row
+
+
+def warnings_beside(record: Mapping[str, Any]) -> list[Remark]:
+    """With the lack of a rank, for the formats that have no caption to explain it."""
+    message = "It has not faced cascade or autoattack directly and at its default settings, and may be far too high."
+    unranked: list[Remark] = [{"code": "unranked", "message": message}] if record.get("strong") is False else []
+    return [*record.get("warnings", ()), *unranked]
 
 
 def row_names(row: LeaderboardRow) -> set[str]:

@@ -30,7 +30,7 @@ def class_table(records: Sequence[RunRecord]) -> Table:
             ]
             for part in parts
         ]
-        numbers += parts
+        numbers += [part | {"warnings": run["warnings"]} for part in parts]
     header = ["defense", "attack", "threat", "class", "n", "clean %", "robust %", "remark"]
     return Table("Accuracy by class, with 95% intervals.", header, rows, numbers, labels=4)
 

@@ -4,9 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from rvbench.records.ranking import warnings_beside
 from rvbench.records.summaries import defense_label
 from rvbench.records.training import described
 from rvbench.reports.detection import detector_label
+from rvbench.reports.latex import latex_text
+from rvbench.reports.runs import threat_label
 from rvbench.reports.tables import markdown_text
 
 
@@ -31,6 +34,18 @@ def remarks(records: Sequence[Any]) -> str:
     """As a Markdown list, in which a plain word or call between backticks stays code."""
     lines = [re.sub(r"\\`([\w() .=-]+)\\`", r"`\1`", markdown_text(line)) for line in remark_lines(records)]
     return "\n" + "".join(f"- {line}\n" for line in lines) if lines else ""
+
+
+def latex_warnings(records: Sequence[Any]) -> str:
+    """They are typeset, since nobody sees a comment in the paper. Each names the rows that it is about."""
+    subjects: dict[tuple[str, str], dict[str, None]] = {}
+    for record in records:
+        where = f" on {record['dataset']} at {threat_label(record)}" if "rank" in record else ""
+        for warning in warnings_beside(record):
+            subjects.setdefault((warning["code"], warning["message"]), {})[_subject(record) + where] = None
+    lines = (f"Warning ({'; '.join(names)}, {code}): {message}" for (code, message), names in subjects.items())
+    texts = (re.sub(r"-(?=-)", "-{}", latex_text(line)) for line in lines)
+    return "".join(rf"\par\smallskip{{\footnotesize\raggedright {text}\par}}" + "\n" for text in texts)
 
 
 def _subject(record: Any) -> str:

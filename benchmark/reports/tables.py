@@ -9,6 +9,7 @@ from typing import Any
 from tabulate import tabulate
 
 from rvbench.records.frames import to_frame
+from rvbench.records.ranking import warnings_beside
 from rvbench.reports.latex import latex_table, one_line
 
 # An underscore between letters, and a bracket that opens no link, are plain text in Markdown already.
@@ -25,12 +26,17 @@ def csv_text(text: str) -> str:
     return f"'{text}" if is_formula else text
 
 
+def _doubts(record: Mapping[str, Any]) -> dict[str, str]:
+    codes, messages = (dict.fromkeys(each[part] for each in warnings_beside(record)) for part in ("code", "message"))
+    return {"warnings": ", ".join(codes), "warning_messages": csv_text(one_line(" ".join(messages)))}
+
+
 @dataclass(frozen=True)
 class Table:
     caption: str
     header: list[str]
     rows: list[list[str]]
-    records: Sequence[Mapping[str, Any]] = ()  # one for each row; a CSV ends with their numbers
+    records: Sequence[Mapping[str, Any]] = ()  # one for each row; a CSV ends with their numbers and warnings
     labels: int = 1  # the first columns, which say what a row is
 
     def render(self, table_format: str = "markdown") -> str:
@@ -45,7 +51,9 @@ class Table:
 
         texts = DataFrame([list(map(csv_text, row)) for row in self.rows], columns=list(map(csv_text, self.header)))
         numbers = to_frame(self.records).select_dtypes("number").drop(columns=self.header, errors="ignore")
-        return texts.join(numbers).to_csv(index=False, lineterminator="\n").rstrip("\n")
+        doubts = DataFrame([_doubts(record) for record in self.records if "warnings" in record])
+        doubts = doubts.drop(columns=self.header, errors="ignore")
+        return texts.join(numbers).join(doubts).to_csv(index=False, lineterminator="\n").rstrip("\n")
 
     def latex(self) -> str:
         """The caption is a comment, since the table goes into an environment of the user's. Times are left out."""

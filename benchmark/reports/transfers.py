@@ -70,7 +70,7 @@ def _by_cell(records: Sequence[TransferRecord], success_rate: bool) -> Table:
     rows, numbers, name = [], [], "success" if success_rate else "accuracy"
     for record in records:
         matrix, labels = Matrix.of(record, success_rate), (defense_label(record), attack_label(record))
-        whole = {key: value for key, value in record.items() if key in ("eps", "n", "n_all_right", "seed")}
+        whole = {key: value for key, value in record.items() if key in ("eps", "n", "n_all_right", "seed", "warnings")}
         for attacked, cells in zip(record["members"], matrix.cells, strict=True):
             for tested, cell, clean in zip(record["members"], cells, record["member_clean_accuracy"], strict=True):
                 rows.append([*labels, threat_label(record), attacked, tested])
