@@ -26,7 +26,7 @@ from rvbench.defenses.training.data import Split
 from rvbench.evaluation.cells import NamedAttack
 from rvbench.evaluation.prepared import Conditions, prepare
 from rvbench.evaluation.scheduler import PendingModel
-from rvbench.models.named import NamedModel
+from rvbench.models.named import NamedModel, as_module
 from rvbench.records.schema import Training
 from rvbench.records.training import training_of
 
@@ -127,7 +127,8 @@ def named_defense(trained: recipes.Trained, dataset: Dataset, profile: str) -> N
         changes["trained_on"] = description["dataset"]
     settings = {**trained.defense.keyed_settings(), "version": trained.defense.version}
     code, training = code_digests(trained.defense), _training(name, trained)
-    return NamedModel(name, trained.model, description["clean_accuracy"], settings, changes, code, training=training)
+    model = as_module(trained.model)
+    return NamedModel(name, model, description["clean_accuracy"], settings, changes, code, training=training)
 
 
 def _training(name: str, trained: recipes.Trained) -> Training:

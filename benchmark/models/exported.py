@@ -1,6 +1,7 @@
 """A torch.export program as an ordinary module."""
 
-from collections.abc import Iterator
+import io
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -51,6 +52,37 @@ class Exported(nn.Module):
         filler = x[:1].detach().expand(max(0, self.smallest - len(x)), -1, -1, -1)
         batch = torch.cat([x, filler]).contiguous()
         return as_logits(self.program(batch), len(batch))[: len(x)]
+
+
+class Portable(Exported):
+    """A program has its device written into it and cannot be pickled, so it moves and travels as an archive."""
+
+    def __init__(self, exported: torch.export.ExportedProgram) -> None:
+        super().__init__(exported.module())
+        self._exported = exported
+        self._device = self.program.graph.find_nodes(op="placeholder")[0].meta["val"].device
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self._archive(), self._device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if (device := fn(torch.empty(0, device=self._device)).device) != self._device:
+            self.program, self._device = _loaded(self._archive(), device).module().requires_grad_(False), device
+        return self
+
+    def _archive(self) -> bytes:
+        torch.export.save(self._exported, file := io.BytesIO())
+        return file.getvalue()
+
+
+def _loaded(archive: bytes, device: torch.device) -> torch.export.ExportedProgram:
+    from torch.export.passes import move_to_device_pass
+
+    return move_to_device_pass(torch.export.load(io.BytesIO(archive)), device)
+
+
+def _restored(archive: bytes, device: torch.device) -> Portable:
+    return Portable(_loaded(archive, device)).requires_grad_(False)
 
 
 def _layers_in_training_mode(program: nn.Module) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """A model under evaluation: its name, and whatever a user gave as a module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from rvbench.core.code_digest import closure_of, is_library, names_in
 from rvbench.core.errors import Finding, UserError
-from rvbench.models.exported import Exported, is_exported
+from rvbench.models.exported import Exported, Portable, is_exported
+from rvbench.models.uncompiled import unwrapped
 from rvbench.records.schema import Training
 
 
@@ -23,6 +24,7 @@ class NamedModel:
     settings: dict[str, Any] | None = None  # of a registered method; None for a user's own model
     changes: dict[str, Any] = field(default_factory=dict)  # the settings that differ from the profile
     code: list[str] = field(default_factory=list)  # digests of the plug-ins among the methods that made it
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # that a user's model was built with
     folder: Path | None = None  # where a user's model finds what it imports
     findings: tuple[Finding, ...] = ()  # what was suspect in loading it
     training: Training | None = None  # of a defense
@@ -58,7 +60,8 @@ def _modules_used_by(function: Any) -> list[nn.Module]:
             if id(part) not in seen:
                 seen.add(id(part))
                 reached.append(part)
-    return [as_module(value) for value in reached if isinstance(value, nn.Module)]
+    modules = (value for value in reached if isinstance(value, nn.Module))
+    return [Exported(module) if is_exported(module) else module for module in modules]
 
 
 def _parts_of(value: Any) -> list[Any]:
@@ -87,9 +90,9 @@ def _parts_of(value: Any) -> list[Any]:
 
 def as_module(model: Any) -> nn.Module:
     if is_exported(model):
-        return Exported(model if isinstance(model, nn.Module) else model.module())
+        return Exported(model) if isinstance(model, nn.Module) else Portable(model)
     if isinstance(model, nn.Module):
-        return model
+        return unwrapped(model)
     if not callable(model) or isinstance(model, type):
         raise UserError(f"Expected a torch.nn.Module, or a function from images to logits, but got {model!r:.80}.")
     return FunctionModel(model)

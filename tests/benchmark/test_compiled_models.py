@@ -86,3 +86,48 @@ def test_hooks_and_decorators_around_compiled_code_still_count():
     model.register_forward_hook(lambda module, inputs, output: output + 1)
     with in_evaluation(model, torch.device("cpu")):
         torch.testing.assert_close(model(X), expected)
+
+
+class Watched(rvbench.Guarded, Net):
+    def guarded(self, x):
+        logits = self(x)
+        return logits, 0.05 - logits.topk(2).values.diff().abs()[:, 0]
+
+
+class Deciding(Net):
+    def forward(self, x):
+        return self.surrogate(x).mul(20).round()
+
+    def surrogate(self, x):
+        return super().forward(x)
+
+
+class Noisy(Net):
+    randomized = True
+
+    def forward(self, x):
+        return super().forward(x + 0.01 * torch.randn_like(x))
+
+
+@pytest.mark.parametrize("wrap", [compiled, nn.DataParallel, lambda net: compiled(nn.DataParallel(net))])
+@pytest.mark.parametrize(
+    ("build", "attack"),
+    [(Watched, "pgd"), (lambda: rvbench.Ensemble([Net(), Net()]), "mora"), (Deciding, "cascade"), (Noisy, "fgsm")],
+)
+def test_a_wrapper_hides_nothing_that_a_model_declares(build, attack, wrap):
+    net = build().eval()
+    data = X[:4], net(X[:4]).argmax(1)
+    plain, wrapped = (rvbench.evaluate(model, data, attack, 0.05, std=1, mean=0) for model in (net, wrap(net)))
+    assert torch.equal(wrapped.robust, plain.robust) and torch.equal(wrapped.x_adv, plain.x_adv)
+    assert (wrapped.warnings, wrapped.notes) == (plain.warnings, plain.notes) and not graphs()
+
+
+def test_a_wrapper_that_cannot_be_taken_off_a_detector_is_refused():
+    net = Watched().eval()
+    data, model = (X, net(X).argmax(1)), compiled(net)
+    hook = model.register_forward_hook(lambda *_: None)
+    with pytest.raises(rvbench.UserError, match="Put those on the model inside"):
+        rvbench.evaluate(model, data, "fgsm")
+    hook.remove()
+    net.register_forward_hook(lambda *_: None)
+    assert torch.equal(rvbench.evaluate(model, data, "fgsm").robust, rvbench.evaluate(net, data, "fgsm").robust)
