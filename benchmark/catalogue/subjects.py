@@ -77,7 +77,7 @@ def given_subject(model: Any, **options: Any) -> tuple[Setup, tuple[NamedModel, 
     say(dataset.summary())
     conditions = Conditions(
         images=dataset.test.first(len(dataset.test) if setup.n is None else setup.n),
-        dataset="data",
+        dataset=dataset.name,
         profile=setup.profile,
         seed=setup.seed,
         device=setup.torch_device,
