@@ -9,7 +9,7 @@ import os
 import re
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from enum import Enum
@@ -40,9 +40,13 @@ _DESCRIPTIVE = ("citation", "profiles")  # of a method; they act through its set
 
 def code_digests(method: Method) -> list[str]:
     """One digest for a user's method, and none for a built-in one, which has its `version` for this."""
-    packages = {_package(parent.__module__) for parent in type(method).__mro__}
-    own = {package for package in packages if package not in ("rvbench", "torch") and not _is_standard(package)}
-    return [_Walk(own).digest_of(method)] if own else []
+    own = own_packages(parent.__module__ for parent in type(method).__mro__)
+    return [Walk(own).digest_of(method)] if own else []
+
+
+def own_packages(module_names: Iterable[str]) -> set[str]:
+    packages = set(map(_package, module_names))
+    return {package for package in packages if package not in ("rvbench", "torch") and not _is_standard(package)}
 
 
 def is_library(module_name: str) -> bool:
@@ -55,7 +59,7 @@ def is_library(module_name: str) -> bool:
 
 def names_in(code: CodeType) -> list[str]:
     """The globals and attributes that it names, in its inner functions too."""
-    return list(dict.fromkeys(name for part in _with_inner(code) for name in part.co_names))
+    return list(dict.fromkeys(name for part in with_inner(code) for name in part.co_names))
 
 
 def closure_of(function: FunctionType) -> list[Any]:
@@ -88,15 +92,17 @@ def _is_standard(package: str) -> bool:
 _STANDARD_LIBRARY = str(Path(os.__file__).parent)
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
+def with_inner(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
+            yield from with_inner(constant)
 
 
-class _Walk:
+class Walk:
     """Describes each object once, and numbers it, so that cycles end."""
+
+    reads_private_attributes = False  # of a library's objects
 
     def __init__(self, own_packages: set[str]) -> None:
         self.own_packages = own_packages  # a plug-in is the user's code even where it is installed
@@ -155,10 +161,10 @@ class _Walk:
             made_for_the_user = "<locals>" in code.co_qualname  # such as a decorator's wrapper
             return [self.library(home, code.co_qualname), self.refer(bound) if made_for_the_user else None]
         names = names_in(code)
-        named = [(name, function.__globals__[name]) for name in names if name in function.__globals__]
+        named = [(name, function.__globals__[name]) for name in self.globals_in(code) if name in function.__globals__]
         named += self.imported_by(function)
         modules = [value for value in (*bound, *(value for _, value in named)) if isinstance(value, ModuleType)]
-        texts = [constant for part in _with_inner(code) for constant in part.co_consts if isinstance(constant, str)]
+        texts = [constant for part in with_inner(code) for constant in part.co_consts if isinstance(constant, str)]
         for module in modules:  # the list grows by the submodules that it names
             if self.is_own(module.__name__):
                 wanted = vars(module) if {"getattr", "vars"} & {*names} else names
@@ -170,10 +176,14 @@ class _Walk:
             named += [(text, os.environ[text]) for text in texts if text in _environment()]
         return [self.code(code, function.__doc__), self.refer((bound, tuple(named), tuple(vars(function).items())))]
 
+    def globals_in(self, code: CodeType) -> list[str]:
+        """Attributes are among them, which costs a plug-in little, and the names of its weights depend on it."""
+        return names_in(code)
+
     def imported_by(self, function: FunctionType) -> list[tuple[str, Any]]:
         """The user's modules that it imports only when it runs, imported now so that they count from the start."""
         found: list[tuple[str, Any]] = []
-        for code in _with_inner(function.__code__):
+        for code in with_inner(function.__code__):
             steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
             for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
                 if step.opname != "IMPORT_NAME":
@@ -242,13 +252,16 @@ class _Walk:
         slots = (name for parent in type(value).__mro__ for name in vars(parent).get("__slots__", ()))
         found: dict[str, Any] = {name: getattr(value, name, None) for name in slots if name[:2] != "__"}
         found |= getattr(value, "__dict__", {})
-        if value is self.objects[0]:  # the settings are in each key already, and some may be meant to stay out
-            found = {name: each for name, each in found.items() if name not in value.setting_names()}
+        found = {name: each for name, each in found.items() if self.counts(value, name, each)}
         if isinstance(value, nn.Module):  # hooks are numbered by a counter of the whole process
             found = {name: tuple(each.values()) if _holds_hooks(name, each) else each for name, each in found.items()}
-        elif not is_own:
+        elif not is_own and not self.reads_private_attributes:
             found = {name: each for name, each in found.items() if name[0] != "_"}
         return self.refer(tuple(sorted(found.items())))
+
+    def counts(self, owner: Any, name: str, value: Any) -> bool:
+        """A method's settings are in each key already, and some may be meant to stay out."""
+        return owner is not self.objects[0] or name not in owner.setting_names()
 
 
 def _environment() -> set[str]:

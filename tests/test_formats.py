@@ -29,14 +29,14 @@ def test_stored_results_open_whole():
     assert "37.5 [8.5, 75.5]" in cli("tables", "acn", "--table", "4", "--results", store.folder).stdout
 
 
-def test_a_stored_model_is_recognised(tmp_path):
+def test_a_model_stored_without_its_description_stays_ranked_but_answers_for_no_other(tmp_path):
     shutil.copytree(SAMPLES / "own-model", tmp_path / "results")
     (known,) = Store(tmp_path / "results").all("models")
     weight = torch.arange(108.0).view(3, 36).sin()
     x = torch.arange(144.0).view(4, 1, 6, 6) % 7 / 7
     rvbench.evaluate(lambda x: x.flatten(1) @ weight.T, (x, torch.arange(4) % 3), "pgd", results="results")
-    (row,) = rvbench.leaderboard("results")
-    assert (row["model"], list(row["attacks"])) == (known["key"][:8], ["fgsm", "pgd"])
+    rows = {tuple(row["attacks"]): row["model"] for row in rvbench.leaderboard("results")}
+    assert rows[("fgsm",)] == known["key"][:8] != rows[("pgd",)]
 
 
 def test_a_newer_format_is_refused_rather_than_misread(tmp_path):

@@ -26,6 +26,7 @@ from rvbench.evaluation.labels import label_findings
 from rvbench.evaluation.shards import clean_outcomes, hardware, within_memory
 from rvbench.evaluation.targeted import wanted_classes
 from rvbench.models.behaviour import observe, probe_points
+from rvbench.models.description import description_of
 from rvbench.models.identity import Identity, identify
 from rvbench.models.named import NamedModel, tensors_of
 from rvbench.models.sources import importing_from
@@ -98,6 +99,7 @@ class PreparedModel:
     target: Target
     findings: list[Finding]
     weights_digest: str  # taken before any pass, which may change a counter or a cache
+    description: str = ""  # likewise
     _identity: Identity | None = field(default=None, init=False)
 
     def identity(self, store: Store) -> Identity:
@@ -110,7 +112,7 @@ class PreparedModel:
                 behaviour = within_memory(lambda: observe(self.target, points), self.target)
             exact = digest(self.weights_digest, self.named.settings, images.digest)
             clean = "" if self.target.randomized else digest(self.clean.to_json())
-            self._identity = identify(self.named.name, exact, clean, behaviour, store)
+            self._identity = identify(self.named.name, exact, self.description, clean, behaviour, store)
         return self._identity
 
     @cached_property
@@ -167,9 +169,10 @@ class PreparedModel:
 def prepare(named: NamedModel, conditions: Conditions) -> Iterator[PreparedModel]:
     with importing_from(named.folder), in_evaluation(named.model, conditions.device) as model:
         weights = tensor_digest(tensors_of(model))
+        description = "" if named.is_built_in else description_of(model, sorted(named.arguments.items()))
         sizing = Target(model, batch_size=conditions.starting_batch_size)
         with seeded("inspection"), true_float32(conditions.device):
             target, findings = within_memory(
                 lambda: inspect_model(model, conditions.images, conditions.device, sizing.batch_size), sizing
             )
-        yield PreparedModel(named, conditions, target, [*named.findings, *findings], weights)
+        yield PreparedModel(named, conditions, target, [*named.findings, *findings], weights, description)

@@ -1,8 +1,9 @@
 """What makes one model the same as another, for the keys of stored results.
 
 A built-in defense is known by its weights and settings. Any other model can change in ways that neither shows, so it
-is also known by its behaviour. That is rounded differently on each processor and cannot be hashed, so the store keeps
-the behaviour that it first saw, and a model that matches it takes its key.
+is also known by its description and its behaviour, each of which shows changes that the other misses. Behaviour is
+rounded differently on each processor and cannot be hashed, so the store keeps what it first saw, and a model that
+matches it takes its key.
 """
 
 from dataclasses import dataclass
@@ -28,15 +29,16 @@ class Identity:
             store.write(KIND, *self.unstored)
 
 
-def identify(name: str, exact: str, clean: str, behaviour: Behaviour, store: Store) -> Identity:
+def identify(name: str, exact: str, description: str, clean: str, behaviour: Behaviour, store: Store) -> Identity:
     """`exact` is a digest of the weights and the images, and `clean` one of the answers on all those images."""
     assert store.folder
     differences = []
     for path in sorted((store.folder / KIND).glob(f"{exact[:_PREFIX]}*.json")):
         known: StoredModel | None = store.read(KIND, path.stem)
-        if known is None:
+        if known is None or "description" not in known:
             continue
         differs = difference(known["behaviour"], behaviour) or (known["clean"] != clean and "clean predictions")
+        differs = differs or (known["description"] != description and "code, attributes or arguments")
         if not differs:
             return Identity(known["key"])
         differences.append(differs)
@@ -45,5 +47,6 @@ def identify(name: str, exact: str, clean: str, behaviour: Behaviour, store: Sto
             f"The store has results of a model with the weights of {name}, but its {differences[0]} differ. "
             "This one is measured as a model of its own."
         )
-    key = digest(exact, clean, behaviour)
-    return Identity(key, (exact[:_PREFIX] + key, {"key": key, "clean": clean, "behaviour": behaviour}))
+    key = digest(exact, description, clean, behaviour)
+    record: StoredModel = {"key": key, "clean": clean, "description": description, "behaviour": behaviour}
+    return Identity(key, (exact[:_PREFIX] + key, record))

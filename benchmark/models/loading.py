@@ -45,9 +45,9 @@ def load_model(
     name, first = model_name(text, weights, arguments, normalize is not None), members[0]
     if len(models) > 1:
         say(f"{weights} holds {len(models)} networks. They form an ensemble that votes by its mean probability.")
-        return NamedModel(f"{len(models)} x {name}", Ensemble(models), folder=first.folder)
+        return NamedModel(f"{len(models)} x {name}", Ensemble(models), arguments=arguments, folder=first.folder)
     accuracy, findings = (checkpoints[0].accuracy, checkpoints[0].findings) if checkpoints else (None, first.findings)
-    return NamedModel(name, models[0], accuracy, folder=first.folder, findings=findings)
+    return NamedModel(name, models[0], accuracy, arguments=arguments, folder=first.folder, findings=findings)
 
 
 class _Built(NamedTuple):

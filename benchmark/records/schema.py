@@ -268,4 +268,5 @@ class StoredShard(Effort):
 class StoredModel(TypedDict):
     key: str
     clean: str  # a digest of the outcomes on all the clean images; empty for a randomised model
+    description: NotRequired[str]  # a digest of its code and attributes
     behaviour: Behaviour

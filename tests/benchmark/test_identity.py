@@ -82,13 +82,18 @@ def test_models_with_the_same_weights_are_told_apart_by_what_they_do(first, seco
     assert said("measured as a model of its own") == 1
 
 
-def test_a_job_resumes_where_a_processor_rounds_differently():
+def test_a_job_resumes_where_a_processor_rounds_differently(monkeypatch):
     net = nn.Sequential(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 3))
     data = X, net(X).argmax(1)
     first = rvbench.evaluate(net, data, "pgd", 0.02, results="results")
     shutil.rmtree("results/runs")
-    for layer in net:
-        layer.register_forward_hook(lambda _, inputs, output: output * (1 + 1e-6 * (1e4 * output.detach()).sin()))
+
+    def rounded(kernel, *arguments):
+        output = kernel(*arguments)
+        return output * (1 + 1e-6 * (1e4 * output.detach()).sin())
+
+    for name in ("conv2d", "linear"):
+        monkeypatch.setattr(nn.functional, name, partial(rounded, getattr(nn.functional, name)))
     again = rvbench.evaluate(net, data, "pgd", 0.02, results="results")
     assert again.seconds == first.seconds and files("shards") == files("models") == 1
 
