@@ -84,8 +84,8 @@ class _ModelWalk(Walk):
         if isinstance(value, weakref.ref):
             return self.refer(value())
         if isinstance(value, torch.ScriptFunction | torch.ScriptMethod):
-            return _without_places(value.inlined_graph)
-        if isinstance(value, torch.ScriptObject) and value._has_method("__getstate__"):  # such as int8 weights
+            return _script_text(value)
+        if isinstance(value, torch.ScriptObject):  # such as int8 weights
             return self.refer(value.__getstate__())
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:  # it may be as large as a training set
             return [str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
@@ -119,6 +119,6 @@ class _ModelWalk(Walk):
         return self.refer((methods, read, constants, dict(module.named_children())))
 
 
-def _without_places(graph: Any) -> str:
+def _script_text(function: Any) -> str:
     """Line numbers do not count, and nor does the process's counter of classes."""
-    return re.sub(r" #.*|\.___torch_mangle_\d+", "", str(graph))
+    return re.sub(r" #.*|\.___torch_mangle_\d+", "", str(function.inlined_graph))
