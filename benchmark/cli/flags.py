@@ -106,7 +106,7 @@ model_options = together(
         "--model",
         multiple=True,
         metavar="SPEC",
-        help="FILE.py:NAME, module:NAME, timm:NAME, hf:NAME, robustbench:NAME or FILE.pt2.",
+        help="FILE.py:NAME, module:NAME, timm:NAME, hf:NAME or robustbench:NAME.",
     ),
     click.option(
         "--model-arg", "model_args", multiple=True, callback=key_values, metavar="KEY=VALUE", help="For its builder."

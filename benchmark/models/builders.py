@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from rvbench.core.errors import Finding, UserError, unknown_name
+from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.seeds import seeded
 from rvbench.models.named import as_module
 from rvbench.models.sources import Source, users_code
@@ -62,19 +62,20 @@ class Builder:
         _handed_out.update(model.modules())
         return model
 
-    def untrained_findings(self, model: nn.Module) -> tuple[Finding, ...]:
+    def refuse_untrained(self, model: nn.Module) -> None:
         """Weights that change with the seed were never trained."""
         if not self.drew:
-            return ()
+            return
         with seeded("another build"):
             again = dict(self._call().named_parameters())
         parameters = dict(model.named_parameters())
         drawn = [name for name, one in parameters.items() if is_lazy(one) or not torch.equal(one, again.get(name, one))]
-        message = (
-            f"{len(drawn)} of the model's {len(parameters)} weight tensors are random ({', '.join(drawn[:3])}), so it "
-            "is untrained there. Give --weights, or load them where it is built."
-        )
-        return (Finding("untrained", message),) if drawn else ()
+        if drawn:
+            raise UserError(
+                f"{len(drawn)} of the {len(parameters)} weight tensors of {self.spec} are random "
+                f"({', '.join(drawn[:3])}), so it is untrained there. Give --weights, or load them where it is built. "
+                "If they are meant to be random, call torch.manual_seed there first."
+            )
 
     def _call(self) -> nn.Module:
         with users_code(f"Building {self.spec}"):

@@ -1,21 +1,19 @@
 """Checkpoints as people save them, read without running any of their code."""
 
-import pickle
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from rvbench.core.errors import Finding, UserError
-from rvbench.models.file_types import checked_start, truncated
+from rvbench.core.errors import UserError
+from rvbench.models.model_files import Unbuilt, read_file, runs_code
 
+TOP_LEVEL = "."  # the key that chooses the tensors which lie under no key
 STATE_KEYS = ("state_dict", "model_state_dict", "model", "net", "model_state", "network", "weights")
+_AVERAGED = re.compile(r"(?<![a-z])(ema|swa)|averag|shadow")
 
 # Those of the saved epoch come first: the best so far may belong to other weights.
 ACCURACY_KEYS = tuple(
@@ -28,29 +26,37 @@ ACCURACY_KEYS = tuple(
 class Checkpoint(NamedTuple):
     state: Mapping[str, Any]
     accuracy: float | None  # as a fraction
-    findings: tuple[Finding, ...] = ()
+    content: Any  # all that the file holds
 
 
 def read_checkpoints(weights: Path) -> list[Checkpoint]:
     """FILE, or FILE:KEY for one of several state dicts in it. There are several only for an ensemble's members."""
     path, key = _file_and_key(weights)
-    content, notes = _read(path)
+    content, notes = read_file(path)
     states = dict(_states_in(content))
-    if key:  # a recorded accuracy may be that of the others
-        return [Checkpoint(_chosen(key, states, path), None)]
+    whole = {**notes, **content} if isinstance(content, Mapping) else content
+    if key:  # of several, a recorded accuracy may be that of another
+        accuracy = _recorded_accuracy(notes) if len(states) == 1 else None
+        return [Checkpoint(_chosen("" if key == TOP_LEVEL else key, states, path), accuracy, whole)]
     if _are_members(states):
-        return [Checkpoint(states[key], None) for key in sorted(states, key=lambda key: (len(key), key))]
+        return [Checkpoint(states[key], None, whole) for key in sorted(states, key=lambda key: (len(key), key))]
+    entries = content if isinstance(content, Mapping) else {"": content}
+    objects = [str(name) for name, value in entries.items() if isinstance(value, Unbuilt)]
+    if (objects and not states) or ({*objects} & {*STATE_KEYS} and states.keys() == {""}):
+        raise runs_code(path, "holds a Python object and no state dict, as when a whole model is saved")
     if not isinstance(content, Mapping):
         choice = f", or choose one as in --weights {path}:{next(iter(states))}" if states else ""
         raise UserError(f"{path} holds a {type(content).__name__}, not a state dict. Save model.state_dict(){choice}.")
     key = _usual_key(content, states, path)
     others = [other for other in states if other != key and _is_alternative(other, states[other], states[key])]
-    message = (
-        f"{path} holds several sets of weights. Those {f'under {key}' if key else 'at its top level'} were taken, and "
-        f"not {', '.join(others)}. Choose with --weights {path}:KEY."
-    )
-    findings = (Finding("weights_chosen", message),) if others else ()
-    return [Checkpoint(states[key], _recorded_accuracy(notes), findings)]
+    unread = [name for name in objects if _AVERAGED.search(name.lower())]
+    if others or unread:
+        choices = " or ".join(f"--weights {path}:{each or TOP_LEVEL}" for each in (key, *others[:5]))
+        cure = (
+            f" {unread[0]} is a Python object; for that one, load the file in a function of your own." if unread else ""
+        )
+        raise UserError(f"{path} holds several sets of weights. Choose with {choices}.{cure}")
+    return [Checkpoint(states[key], _recorded_accuracy(notes), whole)]
 
 
 def under_prefix(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
@@ -61,78 +67,6 @@ def under_prefix(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 def _file_and_key(weights: Path) -> tuple[Path, str]:
     file, _, key = str(weights).rpartition(":")
     return (Path(file), key) if not weights.exists() and Path(file).is_file() else (weights, "")
-
-
-def _read(path: Path) -> tuple[Any, Mapping[str, Any]]:
-    """What the file holds, and the notes that were saved with it."""
-    start = checked_start(path)
-    if start[8:9] == b"{":
-        return _read_safetensors(path)
-    if not start.startswith((b"PK\3\4", b"\x80")):
-        raise UserError(
-            f"{path} is truncated, or is neither safetensors nor a PyTorch checkpoint: it starts with {start[:24]!r}. "
-            "Give the file that torch.save(model.state_dict(), file) wrote."
-        )
-    content = _unpickle(path)
-    return content, content if isinstance(content, Mapping) else {}
-
-
-def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    try:
-        with safe_open(path, "pt") as file:
-            state = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
-            return state, file.metadata() or {}
-    except SafetensorError as error:
-        raise truncated(path, error) from None
-
-
-class _Inert:
-    """Stands in for harmless things that training scripts save beside the weights, such as their arguments."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        pass
-
-
-def _numpy_scalar(dtype: _Inert, data: bytes) -> Any:
-    return np.frombuffer(data, code)[0].item() if re.fullmatch(r"[fiu][1248]", code := dtype.arguments[0]) else None
-
-
-_STAND_INS: list[Any] = [
-    *((_Inert, name) for name in ("argparse.Namespace", "types.SimpleNamespace", "numpy.dtype", "numpy.ndarray")),
-    *((_Inert, f"{home}.{kind}Path") for home in ("pathlib", "pathlib._local") for kind in ("Posix", "Windows")),
-    *((_Inert, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
-    *((_numpy_scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
-]
-
-
-def _unpickle(path: Path) -> Any:
-    try:
-        with (
-            path.open("rb") as file,
-            warnings.catch_warnings(action="ignore"),
-            torch.serialization.safe_globals(_STAND_INS),
-        ):
-            return torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle can raise anything
-        named = re.search(r"GLOBAL (\S+)", str(error))
-        if "TorchScript" in str(error):
-            cause = "is a TorchScript program, not a state dict"
-        elif named:
-            cause = (
-                f"holds a pickled Python object ({named[1]}), as when a whole model is saved. Loading that could run "
-                "any code, so it is never done"
-            )
-        elif isinstance(error, pickle.UnpicklingError):
-            cause = "is a pickle that cannot be read safely, or is damaged"
-        else:
-            raise truncated(path, str(error).partition(". ")[0] or type(error).__name__) from None
-        raise UserError(
-            f"{path} {cause}. If you trust it, load it yourself and save the weights alone, with "
-            "torch.save(model.state_dict(), file)."
-        ) from None
 
 
 def _states_in(content: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -193,8 +127,7 @@ def _is_alternative(key: str, other: Mapping[Any, Any], taken: Mapping[str, Any]
     def shapes(state: Mapping[Any, Any]) -> set[torch.Size]:
         return {value.shape for value in state.values() if isinstance(value, Tensor) and value.ndim > 1}
 
-    is_named_so = re.search(r"(?<![a-z])(ema|swa)|averag|shadow", key.lower())
-    return bool(is_named_so or (shapes(taken) and shapes(taken) <= shapes(other)))
+    return bool(_AVERAGED.search(key.lower()) or (shapes(taken) and shapes(taken) <= shapes(other)))
 
 
 def _recorded_accuracy(content: Mapping[str, Any]) -> float | None:

@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from rvbench.core.errors import Finding, UserError
+from rvbench.core.errors import UserError
 from rvbench.core.model import Ensemble
 from rvbench.core.progress import say
 from rvbench.core.seeds import seeded
 from rvbench.models.builders import Builder, argument_value
 from rvbench.models.checkpoints import read_checkpoints
 from rvbench.models.hubs import hf_model, timm_model
+from rvbench.models.left_behind import refuse_lost_normalizer
+from rvbench.models.model_files import refuse_programs
 from rvbench.models.named import NamedModel, as_module
 from rvbench.models.names import model_name
 from rvbench.models.normalization import Normalize, normalized, user_normalization
-from rvbench.models.programs import load_program
 from rvbench.models.sources import Source, import_file, import_named, importing_from, users_code
 from rvbench.models.weights import load_strictly
 
@@ -39,22 +40,22 @@ def load_model(
     members = [load(spec, weights, arguments, normalize) for _ in range(len(checkpoints) or 1)]
     for member, checkpoint in zip(members, checkpoints, strict=False):
         with users_code(f"Loading {weights}"):
-            load_strictly(member.model, checkpoint.state, weights or Path())
+            loaded = load_strictly(member.model, checkpoint.state, file := weights or Path())
+        refuse_lost_normalizer(file, checkpoint.content, loaded, member.normalize, is_given=normalize is not None)
     models = [each.model if each.normalize is None else normalized(each.model, each.normalize) for each in members]
     text = str(spec) if isinstance(spec, str | Path) else getattr(spec, "__name__", type(spec).__name__)
     name, first = model_name(text, weights, arguments, normalize is not None), members[0]
     if len(models) > 1:
         say(f"{weights} holds {len(models)} networks. They form an ensemble that votes by its mean probability.")
         return NamedModel(f"{len(models)} x {name}", Ensemble(models), arguments=arguments, folder=first.folder)
-    accuracy, findings = (checkpoints[0].accuracy, checkpoints[0].findings) if checkpoints else (None, first.findings)
-    return NamedModel(name, models[0], accuracy, arguments=arguments, folder=first.folder, findings=findings)
+    accuracy = checkpoints[0].accuracy if checkpoints else None
+    return NamedModel(name, models[0], accuracy, arguments=arguments, folder=first.folder)
 
 
 class _Built(NamedTuple):
     model: nn.Module
     normalize: Normalize | None
     folder: Path | None = None
-    findings: tuple[Finding, ...] = ()
 
 
 def _load_live(model: Any, weights: Path | None, arguments: Mapping[str, Any], normalize: Normalize | None) -> _Built:
@@ -68,22 +69,24 @@ def _load_live(model: Any, weights: Path | None, arguments: Mapping[str, Any], n
 def _load_text(given: Any, weights: Path | None, arguments: Mapping[str, Any], normalize: Normalize | None) -> _Built:
     hub, _, hub_name = (spec := str(given)).partition(":")
     if hub in HUBS and hub_name:
-        if normalize is not None:
+        if normalize is not None and weights is None:
             raise UserError(
                 f"{spec} brings its own normalisation, which --mean and --std would double. Leave them out."
             )
         values = {key: argument_value(value) for key, value in arguments.items()}
         with users_code(f"Loading {spec}"), seeded("build"):
-            return _Built(*HUBS[hub](hub_name, values, weights is None))
-    if spec.lower().endswith(".pt2"):
-        if weights or arguments:
-            raise UserError(f"{spec} holds a finished model with its weights. Leave out --weights and --model-arg.")
-        return _Built(load_program(Path(spec).expanduser()), normalize)
+            model, published = HUBS[hub](hub_name, values, weights is None)
+        if normalize is not None:  # the user's own weights may have been trained with other values
+            normalize.reverse_channels = published.reverse_channels
+        return _Built(model, normalize or published)
+    refuse_programs(Path(spec))
     source = _source_of_model(spec)
     with importing_from(source.folder):
         builder = Builder(spec, source, arguments)
         model = builder.build()
-        return _Built(model, normalize, source.folder, () if weights else builder.untrained_findings(model))
+        if not weights:
+            builder.refuse_untrained(model)
+        return _Built(model, normalize, source.folder)
 
 
 def source_of(place: str) -> Source:
@@ -100,5 +103,5 @@ def _source_of_model(spec: str) -> Source:
     elif spec.lower().endswith((".pt", ".pth", ".safetensors", ".ckpt", ".bin", ".th", ".tar")):
         cure = "A checkpoint goes after --weights, with --model FILE.py:NAME for its architecture."
     else:
-        cure = "Write FILE.py:NAME, package.module:NAME, timm:NAME, hf:NAME or FILE.pt2."
+        cure = "Write FILE.py:NAME, package.module:NAME, timm:NAME or hf:NAME."
     raise UserError(f"Cannot make a model of {spec!r}. {cure}")

@@ -7,18 +7,25 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.files import cache_folder
 from rvbench.core.seeds import seeded
 from rvbench.data.download import may_download, not_downloaded
 from rvbench.models.hubs import hub_access, pillow_steps
+from rvbench.models.model_files import read_file
 from rvbench.models.named import NamedModel
 from rvbench.models.sources import users_code
 from rvbench.records.schema import RunRecord
 
 PREFIX = "robustbench:"
 ARGUMENTS = ("dataset", "threat_model", "model_dir")
+
+_CURES = {
+    "robustbench": "Install it from github.com/RobustBench/robustbench.",
+    "pkg_resources": "It is installed, but needs an older setuptools: run `pip install 'setuptools<81'`.",
+}
 
 _IMAGENET_IMAGES = (
     "its own list of 5,000 validation images. A sample of the validation set holds other images; to test the same "
@@ -33,9 +40,10 @@ def load_robustbench(name: str, arguments: Mapping[str, Any], dataset: str, norm
     try:
         zoo, utils, data = (importlib.import_module(f"robustbench.{part}") for part in ("model_zoo", "utils", "data"))
     except ImportError as error:
+        missing = str(error.name).partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
+        cure = _CURES.get(missing, "It is installed, so install or mend what it imports.")
         raise UserError(
-            f"{PREFIX} models need the package robustbench, which cannot be imported ({error}). Install it from "
-            "github.com/RobustBench/robustbench."
+            f"{PREFIX} models need the package robustbench, which cannot be imported ({error}). {cure}"
         ) from None
     tables = {(on, threat): names for on, threats in zoo.model_dicts.items() for threat, names in threats.items()}
     places = [place for place, names in tables.items() if name in names]
@@ -51,7 +59,9 @@ def load_robustbench(name: str, arguments: Mapping[str, Any], dataset: str, norm
         if not may_download.get() and not file.is_file():
             raise not_downloaded(f"The checkpoint {file}")
     with users_code(f"Loading {PREFIX}{name}"), hub_access(f"{PREFIX}{name}"), seeded("build"):
-        model = utils.load_model(name, model_dir=folder, dataset=trained_on.value, threat_model=threat.value)
+        # The package may unpickle whatever it downloads or finds in ./models.
+        with patch("torch.load", lambda f, *_, **__: read_file(Path(f))[0]):
+            model = utils.load_model(name, model_dir=folder, dataset=trained_on.value, threat_model=threat.value)
         if trained_on.value == "imagenet":
             model.robustbench_preprocessing = pillow_steps(data.get_preprocessing(trained_on, threat, name, None))
     model.robustbench_figures = _published(name, trained_on.value, threat.value)

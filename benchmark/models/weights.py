@@ -9,12 +9,14 @@ from torch.nn.parameter import is_lazy
 
 from rvbench.core.errors import UserError
 from rvbench.models.checkpoints import ACCURACY_KEYS, under_prefix
+from rvbench.models.model_files import Unbuilt, runs_code
 from rvbench.models.tracebacks import describe_error
 
 WRAPPERS = ("module", "_orig_mod")  # what DataParallel and torch.compile add to names
 
 
-def load_strictly(model: nn.Module, saved: Mapping[str, Any], path: Path) -> None:
+def load_strictly(model: nn.Module, saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Returns what was loaded, by the model's names."""
     state = model.state_dict(keep_vars=True)
     # Notes such as the epoch may sit among the tensors.
     saved = {
@@ -42,13 +44,23 @@ def load_strictly(model: nn.Module, saved: Mapping[str, Any], path: Path) -> Non
         lines = "".join(f"\n  {fault}: {_some(keys)}" for fault, keys in faults.items() if keys)
         if parts := _fitting_parts(saved, state):
             choices = " or ".join(f"--weights {path}:{part}" for part in parts)
-            raise UserError(f"{path} holds more than this model's weights. Choose with {choices}.")
+            rest = [key for key in saved if not key.startswith(tuple(f"{part}." for part in parts))]
+            cure = f" That leaves out {_some(rest)}. Any of these that act on images or logits belong in --model."
+            raise UserError(f"{path} holds more than this model's weights. Choose with {choices}.{cure * bool(rest)}")
         raise UserError(f"{path} is for another architecture. Check --model and --model-arg.{lines}")
+    if objects := [key for key, value in found.items() if _holds_objects(value)]:
+        raise runs_code(path, f"keeps the model's {objects[0]} in a Python object")
     state.update(found)
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
         raise UserError(f"{path} does not fit the model: {describe_error(error)}. Check --model.") from None
+    return found
+
+
+def _holds_objects(value: Any) -> bool:
+    parts = [*value.items()] if isinstance(value, Mapping) else value if isinstance(value, list | tuple | set) else ()
+    return isinstance(value, Unbuilt) or any(map(_holds_objects, parts))
 
 
 def _renamed(saved: dict[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:

@@ -97,6 +97,7 @@ class Net(torch.nn.Linear):
 def build():
     subprocess.run(["echo", "from a child"])
     atexit.register(print, "at exit")
+    torch.manual_seed(0)
     return Net(784, 10)
 """
 

@@ -4,7 +4,6 @@ import argparse
 import copy
 import json
 import sys
-import zipfile
 from pathlib import Path
 from types import ModuleType
 
@@ -55,6 +54,7 @@ def broken():
 
 ready = Net()
 """
+SEEDED_LAYERS = "import torch\ndef head(classes):\n    torch.manual_seed(0)\n    return torch.nn.Linear(36, classes)"
 
 
 def write(file, text):
@@ -94,9 +94,10 @@ def test_every_way_to_name_a_model_gives_the_exact_figure(spec):
 
 
 def test_two_projects_each_get_their_own_siblings():
+    write("layers.py", SEEDED_LAYERS)
     for folder, classes in (("a", 3), ("b", 4)):
         write(f"{folder}/net.py", NET)
-        write(f"{folder}/layers.py", f"from torch import nn\ndef head(_): return nn.Linear(36, {classes})")
+        write(f"{folder}/layers.py", SEEDED_LAYERS.replace("36, classes", f"36, {classes}"))
     write("b/relative.py", NET.replace("from layers", "from .layers"))
     subjects = [load_model(f"{file}.py:build") for file in ("a/net", "b/net", "b/relative", "net", "a/net")]
     assert [subject.model.fc.out_features for subject in subjects] == [3, 4, 4, 2, 3]
@@ -106,6 +107,7 @@ def test_two_projects_each_get_their_own_siblings():
 
 
 def test_arguments_arrive_as_values():
+    write("layers.py", SEEDED_LAYERS)
     typed = {
         "a": "3",
         "b": "1e-3",
@@ -124,11 +126,12 @@ def test_arguments_arrive_as_values():
     assert subject.name == "net:build(classes=5, tag=50)"
 
 
-def test_untrained_weights_are_repeatable_and_warned_of():
+def test_untrained_weights_are_refused_unless_they_are_loaded_or_seeded():
+    assert "untrained there. Give --weights" in refusal(*RUN, "--model", "net.py:build")
+    write("net.py", NET + "\nimport torch\ndef seeded():\n    torch.manual_seed(1)\n    return Net()")
     state = torch.get_rng_state()
-    assert torch.equal(*(load_model("net.py:build").model.fc.weight for _ in range(2)))
+    assert torch.equal(*(load_model("net.py:seeded").model.fc.weight for _ in range(2)))
     assert torch.equal(state, torch.get_rng_state())
-    assert "untrained" in figures("--model", "net.py:build")[2]
     loads = (
         "\nimport torch\ndef trained():\n    net = Net()\n    net.load_state_dict(torch.load('net.pt'))\n    return net"
     )
@@ -168,38 +171,37 @@ PREFIXED = {f"net.{key}": value for key, value in WORSE.items()} | {
 
 
 @pytest.mark.parametrize(
-    ("content", "key", "taken"),
+    ("content", "key", "worse"),
     [
-        ({"state_dict": WORSE, "state_dict_ema": STATE}, "state_dict_ema", "under state_dict"),
-        ({"model": WORSE, "ema": {"decay": 0.9, "module": STATE}}, "ema", "under model"),
-        ({**WORSE, "best": STATE}, "best", "at its top level"),
-        ({"model": WORSE, "snapshots": [WORSE, STATE]}, "snapshots.1", "under model"),
+        ({"state_dict": WORSE, "state_dict_ema": STATE}, "state_dict_ema", "state_dict"),
+        ({"model": WORSE, "ema": {"decay": 0.9, "module": STATE}}, "ema", "model"),
+        ({**WORSE, "best": STATE}, "best", "."),
+        ({"model": WORSE, "snapshots": [WORSE, STATE]}, "snapshots.1", "model"),
         ({"student": WORSE, "teacher": STATE}, "teacher", None),
         ([WORSE, STATE], "1", None),
         (PREFIXED, "ema", None),
         ({"state_dict": PREFIXED}, "ema", None),
     ],
 )
-def test_of_several_state_dicts_the_one_taken_is_named_and_another_can_be_chosen(content, key, taken):
+def test_of_several_state_dicts_one_must_be_chosen(content, key, worse):
     torch.save(content, "both.pt")
     model = "--model", "net.py:build", "--weights"
-    if taken:
-        [record] = cli_json(*RUN, *model, "both.pt")
-        assert record["clean_accuracy"] == 0 and record["warnings"][0]["code"] == "weights_chosen"
-        assert taken in record["warnings"][0]["message"] and key in record["warnings"][0]["message"]
-    else:
-        assert "--weights both.pt:" in refusal(*RUN, *model, "both.pt")
+    message = refusal(*RUN, *model, "both.pt")
+    assert "--weights both.pt:" in message
+    if worse:
+        assert f"both.pt:{worse} or" in message and f"both.pt:{key}" in message
+        assert figures(*model, f"both.pt:{worse}")[0] == 0
     assert figures(*model, f"both.pt:{key}") == (1, EXACT, [])
     assert "no single state dict under 'other'" in refusal(*RUN, *model, "both.pt:other")
 
 
 def test_a_stored_result_gets_the_name_and_the_warnings_of_the_new_command():
-    torch.save({"state_dict": STATE, "ema": WORSE}, "both.pt")
+    torch.save({"state_dict": STATE, "acc": 50}, "same.pt"), torch.save(WORSE, "worse.pt")
     records = [
-        cli_json(*RUN, "--model", "net.py:build", "--weights", file)[0] for file in ("net.pt", "both.pt", "both.pt:ema")
+        cli_json(*RUN, "--model", "net.py:build", "--weights", file)[0] for file in ("net.pt", "same.pt", "worse.pt")
     ]
     assert [record["cached"] for record in records] == [False, True, False]
-    assert [warning["code"] for warning in records[1]["warnings"]] == ["weights_chosen"]
+    assert [warning["code"] for warning in records[1]["warnings"]] == ["accuracy_mismatch"]
     names = [record["defense"] for record in records]
     [comparison] = cli_json("compare", *names[1:])
     assert [comparison["first"], comparison["second"], comparison["difference"]] == [*names[1:], EXACT]
@@ -227,7 +229,7 @@ def test_a_stored_result_gets_the_name_and_the_warnings_of_the_new_command():
         (["net.py:build", "--mean", "0.5", "--std", "0"], "above 0"),
         (["net.py:build", "--mean", "125", "--std", "63"], "Divide them by 255"),
         (["net.py:build", "--mean", "0,0,0", "--std", "1,1"], "3 values"),
-        (["net.py:build", "--mean", "0,0,0", "--std", "1,1,1"], "for 3 channels, but the images have 1"),
+        (["net.py:ready", "--mean", "0,0,0", "--std", "1,1,1"], "for 3 channels, but the images have 1"),
         (["timm:resnet18", "--mean", "0.5", "--std", "0.5"], "would double"),
         (["hf:some/model", "--mean", "0.5", "--std", "0.5"], "would double"),
     ],
@@ -320,7 +322,7 @@ def cut(saving):
         (cut(lambda file: torch.save(STATE, file, _use_new_zipfile_serialization=False)), "truncated"),
         (cut(lambda file: save_file(STATE, file)), "truncated"),
         (lambda file: torch.save(nn.Linear(36, 2), file), "whole model"),
-        (lambda file: torch.save({"state_dict": STATE, "extra": Trap()}, file), "could run any code"),
+        (lambda file: torch.save({"state_dict": STATE, "extra": Trap()}, file), "cannot be read safely"),
         (lambda file: torch.save([STATE], file), "not a state dict"),
         (lambda file: torch.save({"student": STATE, "teacher": STATE}, file), "student, teacher"),
         (lambda file: torch.save({"fc.weight": STATE["fc.weight"]}, file), "Missing from the file: fc.bias"),
@@ -382,25 +384,22 @@ def test_fail_under(bar, status):
     assert result.exit_code == status and (f"{100 * EXACT:.1f}" in result.stdout) == (status < 2)
 
 
-def export(model, batch=None, file="net.pt2"):
+def export(model, batch=None):
+    write("program.py", "import torch\ndef build(): return torch.export.load('net.pt2')")
     program = torch.export.export(model, (X[:5].clone(),), dynamic_shapes=batch and [{0: batch}])
-    torch.export.save(program, file)
+    torch.export.save(program, "net.pt2")
     return program
-
-
-def rewrite(file, change):
-    with zipfile.ZipFile(file) as archive:
-        parts = {name: archive.read(name) for name in archive.namelist()}
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, content in parts.items():
-            archive.writestr(name, change(name, content))
 
 
 @pytest.mark.parametrize("batch", [None, torch.export.Dim("batch"), torch.export.Dim("batch", min=4, max=9)])
 def test_an_exported_program_takes_any_batch_size(batch):
     program = export(MODEL, batch)
-    assert figures("--model", "net.pt2") == (1, EXACT, [])
-    for model in (program, program.module(), cloudpickle.loads(cloudpickle.dumps(load_model("net.pt2").model))):
+    assert figures("--model", "program.py:build") == (1, EXACT, [])
+    for model in (
+        program,
+        program.module(),
+        cloudpickle.loads(cloudpickle.dumps(load_model("program.py:build").model)),
+    ):
         assert torch.equal(rvbench.evaluate(model, (X, Y), "fgsm", 0.02).robust, MODEL.exactly_robust(X, Y, 0.02))
     with pytest.raises(UserError, match=r"exported for images of shape \(1, 6, 6\)"):
         rvbench.evaluate(program, (X[:, :, :5], Y), "fgsm")
@@ -414,9 +413,7 @@ def test_an_exported_program_moves_between_devices():
             return super().forward(x + torch.zeros(6, device=x.device))
 
     export(Shifted(2))
-    rewrite("net.pt2", lambda name, content: content.replace(b'"cpu", "index": null', b'"cuda", "index": 0'))
-    assert b'"cuda"' in Path("net.pt2").read_bytes()
-    model = load_model("net.pt2", mean=[0], std=[1]).model
+    model = load_model("program.py:build", mean=[0], std=[1]).model
     assert torch.allclose(model(X), MODEL(X), atol=1e-5)
     assert copy.deepcopy(model).to("meta")(X.to("meta")).is_meta
 
@@ -425,28 +422,9 @@ def test_an_exported_program_moves_between_devices():
 def test_a_program_exported_in_training_mode_is_refused(layer):
     model = nn.Sequential(layer, Linear(2))
     export(model.eval())
-    assert figures("--model", "net.pt2")[0] == 1
+    assert figures("--model", "program.py:build")[0] == 1
     export(model.train())
-    assert "Call model.eval()" in refusal(*RUN, "--model", "net.pt2")
-
-
-def test_no_pickle_in_an_exported_program_is_loaded():
-    export(MODEL)
-    torch.save(Trap(), "trap.pt")
-    trap = Path("trap.pt").read_bytes()
-    rewrite("net.pt2", lambda name, content: trap if "sample_inputs" in name else content)
-    assert figures("--model", "net.pt2") == (1, EXACT, [])
-    rewrite(
-        "net.pt2",
-        lambda name, content: (
-            trap if name.endswith("weight_0") else content.replace(b'pickle": false', b'pickle": true')
-        ),
-    )
-    assert "weight is stored as a pickle" in refusal(*RUN, "--model", "net.pt2")
-    assert not Path("sprung").exists()
-    assert "Leave out --weights" in refusal(*RUN, "--model", "net.pt2", "--weights", "net.pt")
-    Path("net.pt").rename("state.pt2")
-    assert "not a torch.export file" in refusal(*RUN, "--model", "state.pt2")
+    assert "Call model.eval()" in refusal(*RUN, "--model", "program.py:build")
 
 
 def test_timm_models_normalise_inside():
@@ -470,6 +448,8 @@ def test_timm_models_normalise_inside():
 
     own = load_model("timm:test_resnet", weights=Path("hub/model.safetensors"), arguments={"num_classes": "4"})
     assert torch.equal(own.model.eval()(x), trained((x - 0.5) / 0.5))
+    tuned = load_model("timm:local-dir:hub", weights=Path("hub/model.safetensors"), mean=[0.25], std=[2])
+    assert torch.equal(tuned.model.eval()(x), trained((x - 0.25) / 2))
     pretrained = "pretrained_cfg_overlay={'file': 'hub/model.safetensors', 'num_classes': 4}"
     other_head = ("--model", "timm:test_resnet", "--model-arg", pretrained, "--model-arg", "num_classes=2")
     assert "no trained classifier head" in refusal(*RUN, *other_head)

@@ -134,8 +134,8 @@ def test_a_parcel_holds_a_views_own_images_and_no_memo():
 
 def test_an_exported_model_travels():
     model, x = Linear(), torch.rand(5, 1, 6, 6)
-    torch.export.save(torch.export.export(model, (x[:2],)), "model.pt2")
-    torch.testing.assert_close(pack(load_model("model.pt2").model).open()(x), model(x))
+    program = torch.export.export(model, (x[:2],))
+    torch.testing.assert_close(pack(load_model(program).model).open()(x), model(x))
 
 
 def test_what_cannot_travel_is_refused():
