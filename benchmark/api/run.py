@@ -22,6 +22,7 @@ from rvbench.catalogue.setup import (
     shared_conditions,
     threats_of,
 )
+from rvbench.catalogue.source import own_source, refuse_guessing
 from rvbench.core.errors import UserError
 from rvbench.core.threat import Threat
 from rvbench.data.imagenet import readable
@@ -49,6 +50,7 @@ def run(
     model: Models | None = None,
     norm: str = "linf",
     source: str | None = None,
+    source_weights: Location | None = None,
     plot: Location | None = None,
     save_adv: Location | None = None,
     show: Location | None = None,
@@ -78,6 +80,7 @@ def run(
     model: Models | None = None,
     norm: str = "linf",
     source: str | None = None,
+    source_weights: Location | None = None,
     plot: Location | None = None,
     save_adv: Location | None = None,
     show: Location | None = None,
@@ -103,6 +106,9 @@ def run(
         )
     if not given_attacks:
         raise UserError("No attack was given. See `rvbench list attacks`.")
+    if source_weights and not source:
+        raise UserError("--source-weights is for --source. Give that too, or leave it out.")
+    source_file = Path(source_weights).expanduser() if source_weights else None
     sources = [source] if source and (":" not in source or source in defenses.names()) else []
     settings, attacks = configure([*given, *sources], given_attacks, setup.profile, setup.settings)
     names = list(dict.fromkeys(registered_names(defenses, given)))
@@ -125,12 +131,12 @@ def run(
         if outputs.keep and (len(names) + len(own), len(threats)) != (1, 1):
             raise UserError("--save-adv and --show take one model and one radius.")
         models: list[tuple[NamedModel | PendingModel, Conditions]] = [(each.model, each.conditions) for each in own]
-        crafted_on, crafted_under = None, conditions
+        crafted_on, crafted_under, users_source = None, conditions, None
         if sources:
-            crafted_on = obtain(sources[0], None)
+            crafted_on = obtain(sources[0], source_file)
         elif source:
-            (named,) = Setup(dataset=setup.dataset).own_models([source], threats[0].norm)
-            crafted_on, crafted_under, _ = setup.suited(named, RUN_IMAGES)
+            users_source = own_source(setup, source, source_file, specs, threats[0].norm)
+            crafted_on, crafted_under, _ = users_source
         for name in names:
             assert conditions
             try:
@@ -139,6 +145,8 @@ def run(
                 failures.append(Failure(name, error))
     if crafted_on and crafted_under:
         shared_conditions([crafted_under, *(each for _, each in models)])
+    if users_source:
+        refuse_guessing(users_source)
     grids = [
         Grid(
             [named for named, _ in alike],

@@ -29,6 +29,7 @@ from rvbench.execution.workers import Workers
 from rvbench.models.loading import load_model
 from rvbench.models.named import NamedModel
 from rvbench.models.names import with_unique_names
+from rvbench.models.normalization import user_normalization
 from rvbench.models.robustbench_zoo import PREFIX, load_robustbench
 from rvbench.records.store import Store
 
@@ -165,6 +166,12 @@ class Setup:
     def dataset_text(self) -> str:
         """Empty for images in memory."""
         return str(self.dataset) if isinstance(self.dataset, str | os.PathLike) else ""
+
+    @property
+    def changes_pixels(self) -> bool:
+        """Whether --mean and --std are given, and are not 0 and 1."""
+        normalize = user_normalization(self._mean, self._std)
+        return normalize is not None and bool(normalize.mean.any() or (normalize.std != 1).any())
 
     @cached_property
     def inputs(self) -> Inputs:

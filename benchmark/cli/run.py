@@ -13,7 +13,8 @@ from rvbench.core.errors import UserError
 @click.option("--defense", multiple=True, metavar="NAMES", help="Like pgd_at,trades, or FILE.py:CLASS.")
 @click.option("--attack", multiple=True, metavar="NAMES", help="Like fgsm,pgd, or FILE.py:CLASS. [default: cascade]")
 @model_options
-@click.option("--source", metavar="DEFENSE", help="Craft the examples on this one instead.")
+@click.option("--source", metavar="DEFENSE|SPEC", help="Craft the examples on this one instead.")
+@click.option("--source-weights", metavar="FILE", help="For --source, as --weights is for --model.")
 @click.option("--threat", multiple=True, metavar="NORM:EPS", help="Like linf:8/255,l2:0.5: each, and their union.")
 @click.option("--target", metavar="least_likely|random|CLASS", help="Count the images driven to that class.")
 @click.option("--8bit", "eight_bit", is_flag=True, help="Allow only examples that an 8-bit image file can hold.")
