@@ -33,8 +33,6 @@ JUDGE_VERSION = 2  # raise it when the judge, the sharding or the seeding change
 # These depend on how a model and its images were given, or on today's rule, neither of which a key covers.
 _OF_THE_COMMAND = (
     "near_chance",
-    "untrained",
-    "weights_chosen",
     "not_normalized",
     "accuracy_mismatch",
     "classes_missing",

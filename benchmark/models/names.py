@@ -16,8 +16,6 @@ def model_name(spec: str, weights: Path | None, arguments: Mapping[str, Any], no
     place, _, name = spec.rpartition(":")
     if place.endswith(".py"):
         spec = f"{_short(Path(place), 1).removesuffix('.py')}:{name}"
-    elif spec.lower().endswith(".pt2"):
-        spec = _short(Path(spec), 2)
     details = [_short(weights, 2)] if weights else []
     details += [f"{key}={value}" for key, value in sorted(arguments.items())] + ["normalised"] * normalized
     spec, *details = without_paths([spec, *details])
