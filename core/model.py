@@ -84,8 +84,8 @@ def as_logits(output: Any, batch: int) -> Tensor:
         output = _only_scores(output, batch)
     if not isinstance(output, Tensor):
         raise UserError(
-            f"The model returned a {type(output).__name__} without logits. Return a tensor, a tuple that starts "
-            "with one, a dict with the key 'logits' or an object with .logits."
+            f"The model returned a {type(output).__name__} without logits. Return them as a tensor, in a dict with "
+            "the key 'logits', or as the attribute .logits of an object."
         )
     if output.is_floating_point() and output.shape in ((batch,), (batch, 1), () if batch == 1 else None):
         output = nn.functional.pad(output.reshape(batch, 1), (1, 0))
@@ -98,6 +98,13 @@ def as_logits(output: Any, batch: int) -> Tensor:
         )
     # A copy, since a model may write each result into the same tensor.
     return output.to(torch.float64 if output.dtype == torch.float64 else torch.float32, copy=True)
+
+
+def unmasked(logits: Tensor) -> Tensor:
+    """Each -inf as a number so far below its row that no softmax sees it. A row of nothing else stays non-finite."""
+    absent = logits.isneginf()
+    lowest = logits.detach().masked_fill(absent, torch.inf).amin(-1, keepdim=True)
+    return torch.where(absent, lowest - lowest.abs() - 1000, logits)
 
 
 def _only_scores(outputs: tuple | list, batch: int) -> Any:

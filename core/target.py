@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rvbench.core.errors import Finding, UserError
-from rvbench.core.model import Guarded, as_logits, input_dtype
+from rvbench.core.model import Guarded, as_logits, input_dtype, unmasked
 
 
 @dataclass
@@ -37,6 +37,8 @@ class Target:
     sigmoid: bool = False  # its `probabilities` are a single one, that of class 1
     gradient_fails: bool = False  # taking one raised an error in the inspection, which has warned of it
     rounding: float = 0.0  # how far a margin may be from the judge's, while float32 runs on the tensor cores
+    masked: bool = False  # the model rules classes out with -inf, which attacks get as a low number
+    company: Tensor | None = None  # clean images that fill up a smaller batch, for a model that uses its statistics
 
     def __call__(self, x: Tensor) -> Tensor:
         """Logits (B, K) of one forward pass."""
@@ -44,7 +46,9 @@ class Target:
 
     def through(self, function: Callable[[Tensor], Any], x: Tensor) -> Tensor:
         """Logits from another route through the model, such as its surrogate, counted like any pass."""
-        logits = as_logits(function(self._handed_over(x)), len(x))
+        batch = self._filled(x)
+        logits = as_logits(function(self._handed_over(batch)), len(batch))
+        logits = logits if batch is x else logits[: len(x)]
         scores = self._as_logarithms(logits)
         if self.probabilities and function is not self.model:  # a surrogate may give logits all the same
             scores = torch.where(((logits < 0) | (logits > 1.001)).any(), logits, scores)
@@ -54,7 +58,7 @@ class Target:
         """Logits (draws, B, K) of independent draws; a single one for a deterministic model."""
         if not self.randomized:
             return self(x)[None]
-        if (shared := getattr(self.model, "logit_draws", None)) is not None:
+        if self.company is None and (shared := getattr(self.model, "logit_draws", None)) is not None:
             return self.count(self._as_logarithms(shared(self._handed_over(x), draws).float()), x, draws)
         # Separate calls, because a model may make one random choice for a whole batch.
         return torch.stack([self(x) for _ in range(draws)])
@@ -64,16 +68,18 @@ class Target:
         if not isinstance(self.model, Guarded):
             return self(x), x.new_full((len(x),), -torch.inf)
         route = self.model.guarded_surrogate if surrogate else self.model.guarded
-        logits, alarm = route(self._handed_over(x))
-        if alarm.numel() != len(x):
+        logits, alarm = route(self._handed_over(batch := self._filled(x)))
+        if alarm.numel() != len(batch):
             raise UserError(f"guarded(x) returned an alarm of shape {tuple(alarm.shape)}. Return one for each image.")
-        logits = self._as_logarithms(as_logits(logits, len(x)).float())
-        both = self.count(torch.cat([logits, alarm.float().reshape(-1, 1)], 1), x)
+        logits = self._as_logarithms(as_logits(logits, len(batch)).float())
+        both = torch.cat([logits, alarm.float().reshape(-1, 1)], 1)
+        both = self.count(both if batch is x else both[: len(x)], x)
         return both[:, :-1], both[:, -1]
 
     def count(self, output: Tensor, x: Tensor, passes: int = 1) -> Tensor:
         """Enter `output`, which took `passes` forward passes of each image in `x`, in the ledger."""
         ledger, images = self.ledger, passes * len(x)
+        output = unmasked(output) if self.masked else output
         ledger.forward += images
         ledger.non_finite = ledger.non_finite | (~output.isfinite().all() & x.sum().isfinite())
         if ledger.on_pass:
@@ -104,6 +110,9 @@ class Target:
     @cached_property
     def dtype(self) -> torch.dtype:
         return input_dtype(self.model)
+
+    def _filled(self, x: Tensor) -> Tensor:
+        return x if self.company is None else torch.cat([x, self.company[len(x) : self.batch_size].to(x)])
 
     def _handed_over(self, x: Tensor) -> Tensor:
         return x.to(self.dtype, copy=self.writes_input)

@@ -13,10 +13,13 @@ from rvbench.attacks.losses import cross_entropy
 from rvbench.core.devices import is_out_of_memory
 from rvbench.core.errors import Finding, UserError
 from rvbench.core.model import Guarded, are_alike, are_same_answers
+from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger, Target
 from rvbench.data.images import Images, describe_shape
 from rvbench.evaluation.adaptation import refuse_adaptation, trainable
 from rvbench.evaluation.judge import require_finite_logits
+from rvbench.evaluation.outputs import require_one_set_of_logits
+from rvbench.evaluation.shards import CLEAN_SLICE
 from rvbench.models.normalization import watching_for_raw_pixels
 from rvbench.models.state import restored
 from rvbench.models.tracebacks import describe_error
@@ -34,11 +37,15 @@ def inspect_model(
     # Always a copy: an operation in place may leave these images as they are, and still change an attack's points.
     target = Target(model, batch_size=batch_size, writes_input=True)
     with watching_for_raw_pixels(model) as findings:
-        _require_a_pass(target, x)
+        target.masked = bool(_require_a_pass(target, x).isneginf().any())
+    target.ledger = Ledger()
     refuse_adaptation(target, x)
     with torch.no_grad():
         scores = target(x)
         require_finite_logits(target, "on clean images")
+        require_one_set_of_logits(target, x, y, int(images.labels.max()) + 1)
+        if _depends_on_batch(target, x):
+            target.company = images[next(target.batches(min(len(images), CLEAN_SLICE)))][0]
         _require_single_images(target, x)
         declared = getattr(model, "randomized", False) is True
         target.randomized = declared or _varies(target, x)
@@ -66,8 +73,13 @@ def inspect_model(
             "logarithms, which underflow on confident predictions. Remove the final softmax."
         )
         findings.append(Finding("probabilities", message))
-    if not target.randomized:
-        findings += _batch_findings(target, x, scores)
+    if target.company is not None:
+        message = (
+            "An image's output depends on the other images in its batch, as under batch statistics. The figure holds "
+            f"for batches of {len(target.company)} that are attacked as a whole; give the --batch-size that the model "
+            "is used with. If that is not intended, look for a wrong dim, or a layer that ignores self.training."
+        )
+        findings.append(Finding("batch_dependent", message))
     answers = (scores[:, 1] > 0.5).long() if target.sigmoid else scores.argmax(1)
     if (answers == (answer := int(answers[0]))).all() and (y != answer).sum() >= 4:
         findings.append(
@@ -104,10 +116,10 @@ def reject_class_notes(target: Target, labels: Tensor) -> list[Finding]:
     return [Finding("unlabelled_output", message)]
 
 
-def _require_a_pass(target: Target, x: Tensor) -> None:
+def _require_a_pass(target: Target, x: Tensor) -> Tensor:
     try:
         with restored(target.model), trainable(target.model), torch.no_grad():
-            target.guarded(x)
+            return target.guarded(x)[0]
     except Exception as error:  # a user's model can raise anything
         if isinstance(error, UserError) or is_out_of_memory(error):
             raise
@@ -131,7 +143,7 @@ def _require_single_images(target: Target, x: Tensor) -> None:
             raise
         raise UserError(
             f"The model fails on a batch of one image: {describe_error(error)}. Look for squeeze() without a "
-            "dimension, a fixed batch size, or batch statistics in evaluation mode."
+            "dimension, or a fixed batch size."
         ) from error
 
 
@@ -150,20 +162,20 @@ def _random_states(device: torch.device) -> bytes:
     return pickle.dumps([tensors, np.random.get_state(), random.getstate()])
 
 
-@torch.no_grad()
-def _batch_findings(target: Target, x: Tensor, scores: Tensor) -> list[Finding]:
-    """The same batch size is kept, so that the same kernels run; only an image's neighbours change."""
-    half = len(x) // 2
-    if not half:
-        return []
-    regrouped = replace(target, probabilities=False)(x[torch.arange(len(x)) % half])
-    if are_alike(scores, torch.cat([regrouped[:half], scores[half:]]), 0.02):
-        return []
-    message = (
-        "An image's output depends on the other images in its batch, so the figure changes with the batch size and "
-        "need not hold for one image alone. Look for batch statistics in evaluation mode, or a wrong dim."
-    )
-    return [Finding("batch_dependent", message)]
+def _depends_on_batch(target: Target, x: Tensor) -> bool:
+    """An image keeps its place, its random numbers and the batch size, and only its neighbours change.
+
+    Other test images have much the same statistics as each other, so the new neighbours are copies of the image.
+    """
+
+    def scores(batch: Tensor) -> Tensor:
+        with seeded("neighbours"):
+            return target(batch)
+
+    usual, rows = scores(x), list(range(min(4, len(x))))
+    alone = torch.cat([torch.stack([scores(x[[row] * len(x)])[row] for row in rows]), usual[len(rows) :]])
+    # A model with a generator of its own differs from itself, whatever the neighbours are.
+    return not are_alike(usual, alone, 0.02) and all(are_alike(usual, scores(x), 1e-3) for _ in range(8))
 
 
 def _are_probabilities(scores: Tensor, dtype: torch.dtype) -> bool:
@@ -186,10 +198,15 @@ def _is_sigmoid(target: Target, x: Tensor, scores: Tensor) -> bool:
 def _require_labels_in_range(labels: Tensor, classes: int) -> None:
     low, high = int(labels.min()), int(labels.max())
     if low < 0 or high >= classes:
-        hint = " They seem to start at 1: subtract 1." if low >= 1 and high == classes else ""
+        hint = (
+            " If label 1 stands for the model's first output, 2 for its second and so on, subtract 1."
+            if low >= 1 and high == classes
+            else ""
+        )
         raise UserError(
             f"Labels run from {low} to {high}, but the model has {classes} classes, so they must be between 0 and "
-            f"{classes - 1}.{hint}"
+            f"{classes - 1}.{hint} For class folders or a CSV, --classes FILE can list the labels as they are written, "
+            "in the order of the outputs."
         )
 
 

@@ -33,7 +33,8 @@ def require_finite_logits(target: Target, where: str) -> None:
     if target.ledger.non_finite:
         raise UserError(
             f"The model returned NaN or infinite logits {where}, so it cannot be scored. Look for a logarithm of 0, "
-            "a division by 0 or an overflow in half precision."
+            "a division by 0 or an overflow in half precision. A mask that acts only now and then must be finite, "
+            "like -1e4."
         )
 
 

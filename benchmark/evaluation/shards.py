@@ -31,6 +31,8 @@ from rvbench.records.schema import StoredShard
 from rvbench.records.summaries import remark
 
 Result = TypeVar("Result")
+CLEAN_SLICE = 1024
+JOINT_ROUNDS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,7 +118,7 @@ def clean_outcomes(
         with seeded("clean", seed, rows.start):
             return judge(replace(target, ledger=Ledger()), x.to(device), y.to(device), clean=goal is None, wanted=goal)
 
-    return concatenate([within_memory(partial(score, rows), target) for rows in images.slices(1024)])
+    return concatenate([within_memory(partial(score, rows), target) for rows in images.slices(CLEAN_SLICE)])
 
 
 def run_shard(shard: Shard, on_pass: Callable[[int], object] | None = None) -> ShardResult:
@@ -137,6 +139,34 @@ def _points(shard: Shard, target: Target, x: Tensor, y: Tensor, wanted: Tensor |
     return check_proposal(name, onto_grid(target, points, x, y, threat), x, threat)
 
 
+def _in_their_batches(shard: Shard, target: Target, standing: Tensor) -> tuple[Tensor, Outcomes]:
+    """Points and outcomes for a model that uses a batch's statistics. Each point is judged in its image's place.
+
+    The points shift the statistics, which can undo them, so those that fail are searched for again among the others.
+    """
+    x, y = (tensor.to(shard.device) for tensor in shard.images[:])
+    wanted = None if shard.wanted is None else shard.wanted.to(shard.device)
+    points, judged = x.clone(), replace(shard.target, ledger=Ledger())
+
+    def outcomes(batch: Tensor, rows: slice) -> Outcomes:
+        return judge(judged, batch, y[rows], clean=False, wanted=None if wanted is None else wanted[rows])
+
+    for rows in judged.batches(len(x)):
+        attacked = torch.isin(torch.arange(len(x)), standing)[rows].to(x.device)
+        left, trial, fewest = attacked, x[rows].clone(), torch.inf
+        for _ in range(1 if shard.source else JOINT_ROUNDS):
+            among = target if shard.source else replace(target, company=torch.cat([trial[left], trial[~left]]))
+            goal = None if wanted is None else wanted[rows][left]
+            trial[left] = _points(shard, among, x[rows][left], y[rows][left], goal)
+            withstood = torch.from_numpy(outcomes(trial, rows).selection).to(x.device) * attacked
+            if (count := int(withstood.sum())) < fewest:
+                points[rows], fewest = trial, count
+            if not (left := withstood > 0).any():
+                break
+    with seeded("judge", *shard.judge_seed):
+        return points[standing], outcomes(points, slice(None))[standing.numpy()]
+
+
 def _attack_and_judge(shard: Shard, on_pass: Callable[[int], object] | None) -> ShardResult:
     started, ledger = time.perf_counter(), Ledger(on_pass=on_pass)
     standing = np.flatnonzero(shard.before.selection * (shard.threat.eps > 0))
@@ -144,9 +174,12 @@ def _attack_and_judge(shard: Shard, on_pass: Callable[[int], object] | None) -> 
     wanted = None if shard.wanted is None else shard.wanted[torch.from_numpy(standing)].to(shard.device)
     with seeded("attack", *shard.seed):
         attacked = replace(shard.source or shard.target, ledger=ledger)
-        points = _points(shard, attacked, x, y, wanted)
-    with seeded("judge", *shard.judge_seed):
-        found = judge(replace(shard.target, ledger=Ledger()), points, y, clean=False, wanted=wanted)
+        if shard.target.company is None:
+            points = _points(shard, attacked, x, y, wanted)
+            with seeded("judge", *shard.judge_seed):
+                found = judge(replace(shard.target, ledger=Ledger()), points, y, clean=False, wanted=wanted)
+        else:
+            points, found = _in_their_batches(shard, attacked, torch.from_numpy(standing))
     better = found.selection <= shard.before.selection[standing]
     record: StoredShard = {
         "outcomes": shard.before.replaced(standing[better], found[better]).to_json(),

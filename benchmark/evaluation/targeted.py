@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rvbench.core.errors import UserError
-from rvbench.core.model import Guarded, as_logits
+from rvbench.core.model import Guarded, as_logits, unmasked
 from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger, Target, as_logarithms
@@ -71,12 +71,14 @@ class _TwoClasses(nn.Module):
 
     def _merged(self, scores: Tensor) -> Tensor:
         """The others count as their highest. All that are near it get a gradient, or a search would zigzag."""
-        logits = self.logarithms(scores)
+        given = self.logarithms(scores)
+        logits, present = unmasked(given), given.detach().masked_fill(given.isneginf(), torch.nan)
+        spread = present.where(~present.isnan(), present.nanmean(-1, keepdim=True)).std(-1)  # without masked classes
         wanted = logits[..., self.wanted]
         others = torch.cat([logits[..., : self.wanted], logits[..., self.wanted + 1 :]], -1)
         fixed = others.detach()
         highest = fixed.amax(-1)
-        temperature = _OF_GAP * (highest - wanted.detach()).abs() + _OF_SPREAD * logits.detach().std(-1)
+        temperature = _OF_GAP * (highest - wanted.detach()).abs() + _OF_SPREAD * spread
         weights = ((fixed - highest[..., None]) / temperature.clamp_min(1e-30)[..., None]).softmax(-1)
         rest = highest + (weights * (others - fixed)).sum(-1)
         return torch.stack([wanted, rest] if self.wanted == 0 else [rest, wanted], -1)

@@ -141,8 +141,11 @@ def test_undeclared_randomness_is_found_and_scored_by_its_mean(draw):
 
 def test_outputs_that_depend_on_the_batch_are_warned_of():
     assert "batch_dependent" in codes(rvbench.evaluate(Altered(lambda x: MODEL(x).softmax(0)), (X, Y), "fgsm", EPS))
+
+
+def test_a_model_that_fails_on_one_image_is_refused():
     with pytest.raises(UserError, match="a batch of one"):
-        rvbench.evaluate(nn.Sequential(MODEL, nn.BatchNorm1d(2, track_running_stats=False)), (X, Y), Unreached())
+        rvbench.evaluate(lambda x: MODEL(x.squeeze().flatten(1, 2)), (X, Y), Unreached())
 
 
 @pytest.mark.parametrize("through", [torch.detach, lambda x: torch.from_numpy(x.numpy())])
