@@ -145,3 +145,16 @@ def frozen(model: nn.Module) -> Iterator[None]:
     finally:
         for parameter in trainable:
             parameter.requires_grad_(True)
+
+
+@contextmanager
+def trainable(model: nn.Module) -> Iterator[None]:
+    """Frozen weights would make an optimiser's step fail, or quietly do nothing."""
+    thawed = [one for one in model.parameters() if one.is_floating_point() and not one.requires_grad]
+    for parameter in thawed:
+        parameter.requires_grad = True
+    try:
+        yield
+    finally:
+        for parameter in thawed:
+            parameter.requires_grad = False

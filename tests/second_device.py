@@ -91,6 +91,8 @@ class Requests(TorchFunctionMode):
             return Placed(function(*arguments, **keywords | {"device": "cpu"}).cpu().detach())
         if name == "__setitem__" and isinstance(first, Placed) and isinstance(arguments[2], int | float):
             arguments = (*arguments[:2], Placed(torch.tensor(arguments[2], dtype=first.dtype)))
+        if function == torch.Tensor.data.__set__ and isinstance(first, Placed) and not isinstance(arguments[1], Placed):
+            return torch.utils.swap_tensors(first, torch.nn.Parameter(arguments[1], first.requires_grad))  # moved back
         if device == DEVICE or name in ("to", "svd_lowrank", "one_hot"):  # the last two from within
             with Factories():
                 return function(*arguments, **keywords)

@@ -1,23 +1,25 @@
 """A source of images made to suit each model: scaled as it expects, and labelled in the order of its outputs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from rvbench.core.errors import Finding, UserError
+from rvbench.core.errors import UserError
 from rvbench.data import Dataset, as_dataset
 from rvbench.data.class_lists import Classes, ClassList, read_classes
 from rvbench.data.classes import is_class_number
 from rvbench.data.image_files import MixedSizes, Preprocessing
 from rvbench.data.imagenet import WORDNET_ID, imagenet_classes
-from rvbench.data.images import Images, TensorImages
-from rvbench.evaluation.labels import CLASSES_CURE
-from rvbench.evaluation.prepared import Conditions, prepare
+from rvbench.evaluation.fitting import fitted
+from rvbench.evaluation.labels import CLASSES_CURE, require_all_classes
+from rvbench.evaluation.misreadings import require_right_reading
+from rvbench.evaluation.prepared import Conditions
+from rvbench.evaluation.trials import trials_of
 from rvbench.models.named import NamedModel
 from rvbench.models.traits import class_lists, is_from_hub, preprocessing_of
 
@@ -38,32 +40,42 @@ class Inputs:
         dataset = self._open(self.resize)
         return _by_users_list(dataset, self._given) if self._given else _as_it_is(dataset)
 
-    def suited_to(self, named: NamedModel, device: torch.device) -> tuple[NamedModel, Dataset]:
-        """The images for a user's model, and the model with any warning about their labels."""
+    def suited_to(
+        self, named: NamedModel, device: torch.device, batch_size: int | None = None
+    ) -> tuple[NamedModel, Dataset]:
+        """A user's model and its images, each in the form that the other needs."""
         dataset = self._scaled_for(named)
-        outputs = cache(lambda: _outputs(named, dataset.test, device))
+        sizing = Conditions(images=dataset.test, dataset="", profile="", seed=0, device=device, batch_size=batch_size)
+        with trials_of(named, device, sizing.starting_batch_size) as trials:
+            named, dataset, outputs = fitted(named, dataset, trials)
+            dataset = self._labelled_for(named, dataset, outputs)
+            if outputs:
+                require_all_classes(dataset.named_classes, outputs)
+                require_right_reading(named, dataset, trials)
+        return named, dataset
+
+    def _labelled_for(self, named: NamedModel, dataset: Dataset, outputs: int | None) -> Dataset:
         if self._given:
-            if len(self._given) > (outputs() or len(self._given)):
+            if outputs and len(self._given) > outputs:
                 raise UserError(
-                    f"{self._given.source} numbers {len(self._given)} classes, but {named.name} has {outputs()} "
+                    f"{self._given.source} numbers {len(self._given)} classes, but {named.name} has {outputs} "
                     "outputs. Give one name for each output, with no heading, and count from 0."
                 )
-            return named, _by_users_list(dataset, self._given)
+            return _by_users_list(dataset, self._given)
         classes = next(_lists_of(named, dataset, outputs), None)
         if classes is None:
-            return named, _as_it_is(dataset)
+            return _as_it_is(dataset)
         written = dataset.written_labels()
         numbers = {name: classes.number_of(name) for name in written}
         unknown = [name for name, number in numbers.items() if number is None]
         if not unknown or _are_numbers(written):
-            return named, _renumbered(dataset, classes, {} if unknown else numbers)
-        message = f"The images have the class {unknown[0]!r}, but {classes.source} does not"
-        if dataset.named_classes and any(number not in (None, written[name]) for name, number in numbers.items()):
-            raise UserError(f"{message}, and it orders the others differently. {CLASSES_CURE}")
-        if len(unknown) < len(written) == outputs() and all(numbers[name] in (None, written[name]) for name in written):
-            return named, _as_it_is(dataset)  # a few names are worded differently, and the others agree
-        warning = Finding("classes_unmatched", f"{message}, so its order of classes was not used. {CLASSES_CURE}")
-        return replace(named, findings=(*named.findings, warning)), _as_it_is(dataset)
+            return _renumbered(dataset, classes, {} if unknown else numbers)
+        if len(unknown) < len(written) == outputs and all(numbers[name] in (None, written[name]) for name in written):
+            return _as_it_is(dataset)  # a few names are worded differently, and the others agree
+        raise UserError(
+            f"The images have the class {unknown[0]!r}, but {classes.source} does not, so the order of its outputs is "
+            f"unknown. {CLASSES_CURE} Spell the names as the images do."
+        )
 
     @cached_property
     def _given(self) -> ClassList | None:
@@ -86,24 +98,15 @@ class Inputs:
         return self._open(preprocessing_of(named))
 
 
-def _lists_of(named: NamedModel, dataset: Dataset, outputs: Callable[[], int | None]) -> Iterator[ClassList]:
+def _lists_of(named: NamedModel, dataset: Dataset, outputs: int | None) -> Iterator[ClassList]:
     """A list of another length belongs to a part of the model, such as a backbone under a new head."""
     for names in class_lists(named.model):
         with suppress(UserError):  # an attribute of that name may hold anything
-            if len(classes := ClassList.of(names, f"the model {named.name}")) == outputs():
+            if len(classes := ClassList.of(names, f"the model {named.name}")) == outputs:
                 yield classes
     ids = [WORDNET_ID.match(name) for name in dataset.written]
-    if ids and all(found and found[0] in imagenet_classes() for found in ids) and outputs() == 1000:
+    if ids and all(found and found[0] in imagenet_classes() for found in ids) and outputs == 1000:
         yield ClassList.of(list(imagenet_classes()), "ImageNet's usual order")
-
-
-def _outputs(named: NamedModel, images: Images, device: torch.device) -> int | None:
-    """None for a model that fails. The run itself will then say why."""
-    one = TensorImages(images[:1][0], torch.zeros(1, dtype=torch.int64))
-    conditions = Conditions(images=one, dataset="", profile="", seed=0, device=device)
-    with suppress(Exception), prepare(named, conditions) as prepared:
-        return prepared.target.num_classes
-    return None
 
 
 def _by_users_list(dataset: Dataset, classes: ClassList) -> Dataset:
@@ -134,12 +137,10 @@ def _renumbered(dataset: Dataset, classes: ClassList, numbers: dict[str, Any]) -
         other = seen.setdefault(number, name)
         if other != name and not {other, name} <= set(classes.names[number]):
             raise UserError(f"{other!r} and {name!r} are both class {number} of {classes.source}. Rename one.")
-    # A list with gaps has been written with the outputs' numbers in mind; one without may simply be too short.
-    counted = len(classes) if len(classes.names) >= len(classes) - 1 else 0
     return replace(
         dataset.relabelled(numbers),
         class_names=classes.readable_names(),
-        named_classes=counted,
+        named_classes=0 if classes.has_numbers else len(classes),
         numbering=f"The classes are numbered as in {classes.source}.",
     )
 

@@ -209,7 +209,7 @@ class Setup:
 
     def suited(self, named: NamedModel, default_n: Mapping[str, int]) -> Suited:
         """For a user's model, which may have its own preprocessing and its own order of classes."""
-        named, data = self.inputs.suited_to(named, self.torch_device)
+        named, data = self.inputs.suited_to(named, self.torch_device, self.batch_size)
         if self._holds_out:
             data = self.data if data is self.inputs.dataset() else data.with_training_set()
         return Suited(named, self.conditions(default_n, data), data.class_names)

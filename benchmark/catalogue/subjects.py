@@ -73,7 +73,7 @@ def given_subject(model: Any, **options: Any) -> tuple[Setup, tuple[NamedModel, 
     if normalize := user_normalization(channel_values("--mean", setup.mean), channel_values("--std", setup.std)):
         module = normalized(module, normalize.to(home))
     inputs = replace(setup.inputs, n=setup.n)
-    named, dataset = inputs.suited_to(NamedModel(type(model).__name__, module), setup.torch_device)
+    named, dataset = inputs.suited_to(NamedModel(type(model).__name__, module), setup.torch_device, setup.batch_size)
     say(dataset.summary())
     conditions = Conditions(
         images=dataset.test.first(len(dataset.test) if setup.n is None else setup.n),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rvbench.core.errors import UserError
+from rvbench.data.classes import ONE_LABEL
 from rvbench.data.images import Images, TensorImages
 from rvbench.data.limits import check_image_size
 
@@ -46,13 +47,22 @@ def as_labels(y: Any, source: str) -> Tensor:
     if labels.ndim == 2 and ((labels == 0) | (labels == 1)).all() and (labels.sum(1) == 1).all():
         return labels.argmax(1)
     if labels.ndim != 1:
+        cure = "Give one class number for each image; for soft labels, that is y.argmax(1)."
         raise UserError(
-            f"The labels of {source} have shape {tuple(labels.shape)} and are not one-hot rows. Give one class "
-            "number for each image; for soft labels, that is y.argmax(1)."
+            f"The labels of {source} have shape {tuple(labels.shape)} and are not one-hot rows. "
+            + (cure if _are_soft(labels) else ONE_LABEL)
         )
     if (wrong := labels[(labels != labels.long()) | (labels < 0)]).numel():
         raise UserError(f"{source} has the label {wrong[0].item():g}. Labels must be whole numbers, counted from 0.")
     return labels.long()
+
+
+def _are_soft(labels: Tensor) -> bool:
+    """Rows of probabilities with one likeliest class. Several labels can also be scaled to sum to 1, but then tie."""
+    if labels.ndim != 2 or not labels.numel():
+        return False
+    is_distribution = (labels >= 0).all() and ((labels.sum(1) - 1).abs() < 0.01).all()
+    return bool(is_distribution and ((labels == labels.amax(1, keepdim=True)).sum(1) == 1).all())
 
 
 def _as_tensor(values: Any, what: str) -> Tensor:
@@ -78,7 +88,7 @@ def _channels_first(x: Tensor, source: str, from_torch: bool) -> Tensor:
     if x.ndim != 4:
         raise UserError(
             f"The images of {source} have shape {tuple(x.shape)}. Reshape them to (N, C, H, W), (N, H, W, C) or, "
-            "for greyscale, (N, H, W)."
+            "for greyscale, (N, H, W). Signals go as (N, channels, length)."
         )
     _, first, middle, last = x.shape
     nchw, nhwc = first in (1, 3), last in (1, 3)
@@ -107,9 +117,15 @@ def _in_unit_range(x: Tensor, source: str) -> Tensor:
     if not np.isfinite([low, high]).all():
         raise UserError(f"The images of {source} hold NaN or infinite values. Remove or mend those images.")
     if low >= -ROUNDING and high > 16:
-        cure = "If they run from 0 to 255, divide them by 255."
+        cure = (
+            "If they run from 0 to 255, divide them by 255. If the model takes them at that scale, also give "
+            "--mean 0 --std 1/255."
+        )
     elif low > -0.25 and high < 1.25:
-        cure = "If resizing or noise made them overshoot, clip them to [0, 1]."
+        cure = (
+            "If a mean was subtracted, give the images as they were before, with --mean and --std. Only if resizing or "
+            "noise made them overshoot, clip them to [0, 1]."
+        )
     else:
         cure = (
             "They look normalised, which would change the meaning of eps. Give the images as they were before, and "

@@ -23,6 +23,7 @@ KEYS = ("id2label", "label_names", "class_names", "classes", "class_to_idx", "la
 class ClassList:
     names: dict[int, list[str]]  # all that each output is called
     source: str  # for messages
+    has_numbers: bool  # rather than only an order, in which a class may be missing
 
     @classmethod
     def of(cls, given: Any, source: str) -> "ClassList":
@@ -40,7 +41,7 @@ class ClassList:
                 names[int(number)].append(str(name).strip())
         if not names:
             raise UserError(f"{source} lists no classes. Give their names in the order of the model's outputs.")
-        return cls(dict(names), source)
+        return cls(dict(names), source, isinstance(given, Mapping))
 
     def __len__(self) -> int:
         return max(self.names) + 1

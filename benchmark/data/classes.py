@@ -5,6 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 MOST_CLASSES = 100_000  # a longer number, such as a date, is a name
+ONE_LABEL = (
+    "Several labels for an image are not supported: rvbench scores one answer, and would count another right one as a "
+    "mistake. Score one class at a time, with its logit alone as the output and 0 or 1 as the label."
+)
 
 
 def is_class_number(name: str) -> bool:
@@ -38,5 +42,6 @@ def numbering_of(numbers: dict[str, int]) -> dict[str, Any]:
         "written": numbers,
         "class_names": by_number,
         "named_classes": len(numbers),
+        "guessed": True,
         "numbering": f"The classes are numbered in the sorted order of their names: {order}.",
     }

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rvbench.core.errors import UserError
-from rvbench.data.classes import is_class_number, looks_of, number_classes, numbering_of
+from rvbench.data.classes import ONE_LABEL, is_class_number, looks_of, number_classes, numbering_of
 from rvbench.data.folders import TEST_NAMES, TRAIN_NAMES
 from rvbench.data.image_files import SUFFIXES, Scaling, file_images
 from rvbench.data.images import Dataset, Images, own_dataset
@@ -21,7 +21,7 @@ HEADINGS = {
     "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "img", "imagename", "paths"),
     "split": ("split", "subset", "set"),
 }
-LABEL_HEADING = re.compile(r"(true|gt)?(labels?|class|category|target|y)(id|idx|index|name|number|num|true)?")
+LABEL_HEADING = re.compile(r"(true|gt)?(labels?|class|category|target|y)(id|idx|index|name|number|num|true|(?<!y)\d)?")
 NO_LABEL = ("", "na", "n/a", "#n/a", "nan", "null", "-", "?")
 
 
@@ -69,8 +69,22 @@ def open_csv(file: Path, name: str, resize: Scaling | None) -> Dataset:
     load_train = partial(load, TRAIN_NAMES) if splits & set(TRAIN_NAMES) else None
     about = numbering_of(written)
     if is_class_number(rows[0].label):  # any names beside the numbers were not sorted to get them
-        about |= {"named_classes": 0, "numbering": ""}
+        about |= {"named_classes": 0, "numbering": "", "guessed": False}
+    about["doubt"] = _doubt(rows)
     return own_dataset(name, partial(load, test), load_train, source=source, **about)
+
+
+def _doubt(rows: list[Row]) -> str:
+    """A cell that lists several classes would become a class of its own."""
+    parts = {row.label: re.findall(r"[^][(){}'\"\s,;|/+&]+", row.label) for row in rows}
+    alone = {words[0] for words in parts.values() if len(words) == 1}
+    for row in rows:
+        if len(words := set(parts[row.label])) > 1 and all(word in alone or word.isdigit() for word in words):
+            return (
+                f"{row.place} has the label {row.label!r}, which lists several classes. {ONE_LABEL} If it is the name "
+                "of one class, list the model's classes in --classes FILE."
+            )
+    return ""
 
 
 def _labelled_rows(file: Path, table: Table) -> tuple[int, list[Row], list[int], dict[str, int]]:
@@ -182,11 +196,11 @@ def _require_consistent_labels(rows: list[Row]) -> None:
     files: dict[Path, Row] = {}
     for row in rows:
         if is_class_number(row.label) != is_class_number(rows[0].label):
-            other, cure = rows[0], "Use numbers throughout, or names throughout."
+            other, cure = rows[0], "Give each image a single label, with numbers throughout or names throughout."
         elif (other := spellings.setdefault(looks_of(row.label), row)).label != row.label:
             cure = "Spell each class in one way."
         elif (other := files.setdefault(row.path, row)).label != row.label:
-            cure = "Both name the same file; remove one."
+            cure = f"Both name the same file. {ONE_LABEL}"
         else:
             continue
         raise UserError(f"{row.place} has the label {row.label!r}, but {other.place} has {other.label!r}. {cure}")

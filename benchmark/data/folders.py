@@ -1,14 +1,15 @@
 """A folder for each class, directly or under train/ and test/ or val/."""
 
+import hashlib
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from rvbench.core.errors import UserError
-from rvbench.data.classes import is_class_number, number_classes, numbering_of
+from rvbench.data.classes import ONE_LABEL, is_class_number, number_classes, numbering_of
 from rvbench.data.file_lists import FileList
 from rvbench.data.image_files import SUFFIXES, Scaling, file_images
 from rvbench.data.images import Dataset, Images, own_dataset
@@ -42,7 +43,7 @@ def open_folders(root: Path, name: str, resize: Scaling | None, listed: FileList
         if not others:
             raise UserError(
                 f"{root} has class folders under {train.name}/ but none under test/ or val/. Add them, or give "
-                f"{train} itself."
+                f"{train} itself if the model was not trained on it."
             )
         train = None
     test = test or root
@@ -50,21 +51,38 @@ def open_folders(root: Path, name: str, resize: Scaling | None, listed: FileList
     source = f"the folders in {test}" + (f" as listed in {listed.file}" if listed else "")
     about = numbering_of(numbers) | {"source": source, "doubt": _doubt(test, train, list(numbers))}
     if "class_names" not in about and list(numbers.values()) != list(range(len(numbers))):
+        about["guessed"] = True
         about["numbering"] = (
             "The numbers in their names are the labels. torchvision's ImageFolder would number them otherwise; for a "
             "model trained with it, give --classes FILE with the names in its order."
         )
+    about["adversarial"] = next(_pictures(test)).name.startswith("adversarial-")
 
     def load(folder: Path) -> Images:
         if listed and folder == test:
             rows = listed.labelled(folder, numbers)
         else:
             rows = {path: numbers[part.name] for part in _class_folders(folder) for path in _pictures(part)}
+        if folder == test:
+            _require_one_class_each(rows)
         return file_images(list(rows), list(rows.values()), resize)
 
     if not train and all(is_example(path) for part in _class_folders(test) for path in _pictures(part)):
         return own_dataset(name, partial(load, test), partial(refuse_training, test), **about)
     return own_dataset(name, partial(load, test), partial(load, train) if train else None, **about)
+
+
+def _require_one_class_each(rows: dict[Path, int]) -> None:
+    """Photos with several tags are copied into the folder of each. A few such copies are a dataset's usual noise."""
+    names, labels = Counter(path.name for path in rows), defaultdict(set)
+    sizes = {path: (path.name, path.stat().st_size) for path in rows if names[path.name] > 1 and path.is_file()}
+    alike = Counter(sizes.values())
+    for path, size in sizes.items():
+        if alike[size] > 1:
+            labels[path.name, hashlib.sha256(path.read_bytes()).digest()].add(rows[path])
+    copied = [name for (name, _), classes in labels.items() if len(classes) > 1]
+    if len(copied) > max(1, len(rows) // 100):
+        raise UserError(f"{len(copied)} images, such as {copied[0]}, lie in several class folders. {ONE_LABEL}")
 
 
 def _split_folder(root: Path, names: tuple[str, ...]) -> Path | None:

@@ -143,8 +143,8 @@ def file_images(paths: Sequence[Path], labels: Sequence[int], resize: Scaling | 
             if len(sizes) > 1:
                 both = " but ".join(f"{file} is {height} x {width}" for (height, width), file in sizes.items())
                 raise MixedSizes(
-                    f"The images differ in size: {both}. Add --resize 224 to scale each shorter side to 224 and "
-                    "crop the centre, or --resize 256:224 as is usual for ImageNet."
+                    f"The images differ in size: {both}. Give the size that the model was trained with: --resize 224 "
+                    "scales each shorter side to 224 and crops the centre, and --resize 256:224 is usual for ImageNet."
                 )
             bar.update()
     channels = resize.channels if isinstance(resize, Preprocessing) else channels
@@ -171,9 +171,10 @@ def picture_pixels(picture: Image.Image, channels: int, resize: Scaling | None =
 
 
 def stacked(images: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
-    """In uint8 where all of them are."""
+    """In uint8 where all of them are. Grey images among colour ones have their channel repeated."""
     if not images:
         return torch.empty(0, *shape, dtype=torch.uint8)
+    images = [x.expand(shape) for x in images]
     return torch.stack(list(images if all(x.dtype == torch.uint8 for x in images) else map(as_float, images)))
 
 

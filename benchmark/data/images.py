@@ -118,6 +118,17 @@ class Subset(Images):
         return self.whole.read(self.rows[rows])
 
 
+class InColour(Images):
+    """Grey images with their channel three times, as Pillow converts them to RGB."""
+
+    def __init__(self, grey: Images) -> None:
+        super().__init__(grey.labels, (3, *grey.shape[1:]))
+        self.grey = grey
+
+    def read(self, rows: Tensor) -> Tensor:
+        return self.grey.read(rows).repeat(1, 3, 1, 1)
+
+
 class Relabelled(Images):
     def __init__(self, whole: Images, table: Tensor) -> None:
         super().__init__(table[whole.labels], whole.shape)
@@ -145,6 +156,8 @@ class Dataset:
     named_classes: int = 0  # how many classes there are, if each got its label from its place in a list of names
     numbering: str = ""  # a sentence on how the labels were found
     doubt: str = ""  # why the labels are a guess, unless a list of classes has all their names
+    guessed: bool = False  # the labels come from names, by a convention that the model's training need not have kept
+    adversarial: bool = False  # the images are examples that rvbench saved
 
     @cached_property
     def test(self) -> Images:
@@ -173,6 +186,7 @@ class Dataset:
             load_train=(lambda: Relabelled(self.train, table)) if self.load_train else None,
             written=numbers,
             doubt="",
+            guessed=False,
         )
 
     def summary(self) -> str:

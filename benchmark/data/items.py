@@ -32,11 +32,12 @@ class ItemImages(Images):
         first = _item(dataset, 0)[0]
         if not torch.equal(first, _item(dataset, 0)[0]):
             raise UserError("The dataset gives another image each time it is read. Remove its random transforms.")
-        labels = _listed_labels(dataset)
+        labels, shape = _listed_labels(dataset), tuple(first.shape)
         if labels is None:
             checked = _alike((_item(dataset, row) for row in range(len(dataset))), first.shape)
-            labels = torch.tensor([label for _, label in _enough(checked, n)])
-        super().__init__(labels, tuple(first.shape))
+            shapes, numbers = zip(*((tuple(x.shape), label) for x, label in _enough(checked, n)), strict=True)
+            labels, shape = torch.tensor(numbers), max(shapes)
+        super().__init__(labels, shape)
         self.dataset = dataset
         self._decoded: Decoded[int] = Decoded()
 
@@ -46,7 +47,12 @@ class ItemImages(Images):
     def _decode(self, rows: list[int]) -> list[Tensor]:
         """On one thread, because each item seeds the global generators."""
         items = _alike((_item(self.dataset, row) for row in rows), self.shape)
-        return [x.clone() for x, _ in items]  # the dataset may reuse its buffer
+        images = [x.clone() for x, _ in items]  # the dataset may reuse its buffer
+        if any(len(x) > self.shape[0] for x in images):
+            raise UserError(
+                "The dataset starts with grey images and goes on with colour ones. Convert them all to RGB."
+            )
+        return images
 
 
 def item_images(data: Any, n: int | None) -> Images:
@@ -144,12 +150,13 @@ def _gathered(source: Iterable[Any], n: int | None, batched: bool) -> Images:
         check_archive_size(len(images) * x.nbytes, "The data")
     if not images:
         raise UserError("The data has no images. Give at least one.")
-    return TensorImages(stacked(images, images[0].shape), torch.tensor(labels))
+    return TensorImages(stacked(images, max(x.shape for x in images)), torch.tensor(labels))
 
 
 def _alike(items: Iterator[tuple[Tensor, int]], shape: tuple[int, ...] = ()) -> Iterator[tuple[Tensor, int]]:
     for x, label in items:
-        if x.shape != (shape := shape or x.shape):
+        shape = shape or x.shape
+        if x.shape != shape and (x.shape[1:] != shape[1:] or {len(x), shape[0]} != {1, 3}):
             raise UserError(
                 f"The dataset's first image has {describe_shape(shape)}, but another has {describe_shape(x.shape)}. "
                 "Give it a transform that makes them alike, such as Resize and CenterCrop."

@@ -40,7 +40,7 @@ def open_npz(path: Path, scaling: Scaling | None = None) -> Dataset:
     load_train = partial(load, "_train") if {"x_train", "y_train"} <= keys else None
     source = f"the arrays x{test} and y{test} of {path}"
     training = partial(refuse_training, path) if "adversarial" in keys else load_train
-    dataset = own_dataset(path.stem, partial(load, test), training, source=source)
+    dataset = own_dataset(path.stem, partial(load, test), training, source=source, adversarial="adversarial" in keys)
     if scaling and not ("adversarial" in keys and dataset.test.shape[1:] == scaling.size):
         raise UserError(f"--resize is for class folders and CSVs. For {dataset.name}, resize inside the model.")
     return dataset

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rvbench.core.errors import UserError
+from rvbench.core.model import trainable
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.models.state import restored
@@ -56,19 +57,6 @@ def unchanged_weights(target: Target) -> Iterator[None]:
     yield
     if not _same(before, _checksums(parameters)):
         raise UserError(_CHANGES_WEIGHTS)
-
-
-@contextmanager
-def trainable(model: nn.Module) -> Iterator[None]:
-    """Frozen weights would make an optimiser's step fail, or quietly do nothing."""
-    thawed = [one for one in model.parameters() if one.is_floating_point() and not one.requires_grad]
-    for parameter in thawed:
-        parameter.requires_grad = True
-    try:
-        yield
-    finally:
-        for parameter in thawed:
-            parameter.requires_grad = False
 
 
 @contextmanager

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from rvbench.attacks.losses import cross_entropy
 from rvbench.core.devices import is_out_of_memory
 from rvbench.core.errors import Finding, UserError
-from rvbench.core.model import Guarded, are_alike, are_same_answers
+from rvbench.core.model import Guarded, are_alike, are_same_answers, trainable
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger, Target
 from rvbench.data.images import Images, describe_shape
-from rvbench.evaluation.adaptation import refuse_adaptation, trainable
+from rvbench.evaluation.adaptation import refuse_adaptation
 from rvbench.evaluation.judge import require_finite_logits
 from rvbench.evaluation.outputs import require_one_set_of_logits
 from rvbench.evaluation.shards import CLEAN_SLICE
@@ -123,7 +123,10 @@ def _require_a_pass(target: Target, x: Tensor) -> Tensor:
     except Exception as error:  # a user's model can raise anything
         if isinstance(error, UserError) or is_out_of_memory(error):
             raise
-        cure = "Check that it was trained on that channel count and size."
+        cure = (
+            f"It got them as (N, C, H, W) = {tuple(x.shape)}, whatever axes the source has. If it takes other axes, "
+            "rearrange them at the start of forward. Otherwise check the channel count and size that it was trained on."
+        )
         if "device" in str(error):
             cure = f"Keep every tensor that it uses on {x.device}, as a buffer of a module or with .to(x.device)."
         if x.device != torch.device("cpu"):  # a missing kernel is worded in too many ways to tell

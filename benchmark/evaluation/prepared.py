@@ -22,7 +22,7 @@ from rvbench.evaluation.eight_bit import require_eight_bit
 from rvbench.evaluation.freshness import torch_release
 from rvbench.evaluation.goals import ORDINARY, Goal
 from rvbench.evaluation.inspection import accuracy_findings, inspect_model
-from rvbench.evaluation.labels import label_findings
+from rvbench.evaluation.labels import require_all_classes
 from rvbench.evaluation.shards import clean_outcomes, hardware, within_memory
 from rvbench.evaluation.targeted import wanted_classes
 from rvbench.models.behaviour import observe, probe_points
@@ -146,8 +146,7 @@ class PreparedModel:
         """A clean accuracy that is known already saves scoring the images."""
         accuracy = self.clean.accuracy if clean_accuracy is None else clean_accuracy
         n, classes = len(self.conditions.images), self.target.num_classes
-        labels = label_findings(self.conditions.named_classes, classes)
-        return self.findings + labels + accuracy_findings(accuracy, n, classes, self.named.recorded_accuracy)
+        return self.findings + accuracy_findings(accuracy, n, classes, self.named.recorded_accuracy)
 
     def names(self) -> ModelNames:
         return self.named.names() | self.conditions.fields()
@@ -175,4 +174,5 @@ def prepare(named: NamedModel, conditions: Conditions) -> Iterator[PreparedModel
             target, findings = within_memory(
                 lambda: inspect_model(model, conditions.images, conditions.device, sizing.batch_size), sizing
             )
+        require_all_classes(conditions.named_classes, target.num_classes)
         yield PreparedModel(named, conditions, target, [*named.findings, *findings], weights, description)

@@ -1,8 +1,9 @@
 """Normalisation moved inside a model, so that attacks and radii stay in pixel space."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,20 @@ from rvbench.core.errors import Finding, UserError
 from rvbench.core.model import Ensemble, Guarded
 
 _TORCHVISION_HEADS = ("fc", "classifier", "head", "heads")
+_USUAL = {
+    1: [([0.1307], [0.3081]), ([0.286], [0.353])],  # MNIST and Fashion-MNIST
+    3: [([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]), ([0.4914, 0.4822, 0.4465], [0.2471, 0.2435, 0.2616])],
+}
 
 
-class Normalize(nn.Module):
+class Adapter(nn.Module):
+    """What stands between the images and every route through a model."""
+
+    def through(self, route: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
+        return route(self(x), *arguments)
+
+
+class Normalize(Adapter):
     mean: Tensor
     std: Tensor
 
@@ -28,7 +40,7 @@ class Normalize(nn.Module):
         if self.channels not in (1, x.shape[1]):  # broadcasting would turn one channel into three, unasked
             raise UserError(
                 f"The model's mean and std are for {self.channels} channels, but the images have {x.shape[1]}. Give "
-                "images with that many channels, or correct --mean and --std."
+                "images with that many channels, such as grey ones converted to RGB, or correct --mean and --std."
             )
         return (((x.flip(1) if self.reverse_channels else x) - self.mean) / self.std).to(x.dtype)
 
@@ -48,6 +60,11 @@ def user_normalization(mean: Sequence[float] | None, std: Sequence[float] | None
     return Normalize(mean, std)
 
 
+def is_normalized(model: nn.Module) -> bool:
+    """Whether its normalisation was stated, by --mean and --std or by a hub."""
+    return any(isinstance(module, Normalize) for module in model.modules())
+
+
 @contextmanager
 def watching_for_raw_pixels(model: nn.Module) -> Iterator[list[Finding]]:
     """Fills the list if, within the block, a network that its library normalises for is given images in [0, 1]."""
@@ -63,10 +80,17 @@ def watching_for_raw_pixels(model: nn.Module) -> Iterator[list[Finding]]:
             findings.append(Finding("not_normalized", message))
 
     with ExitStack() as stack:
-        if not any(isinstance(module, Normalize) for module in model.modules()):
+        if not is_normalized(model):
             for network in _library_networks(model):
                 stack.enter_context(network.register_forward_pre_hook(look, with_kwargs=True))
         yield findings
+
+
+def usual_normalizations(x: Tensor) -> list[tuple[Sequence[float], Sequence[float]]]:
+    """The means and deviations that training scripts use for images like these. The last is for pixels up to 255."""
+    own = [[round(value, 3) for value in part.tolist()] for part in torch.std_mean(x, (0, 2, 3))]
+    measured = [(own[1], own[0])] if min(own[0]) > 0 else []
+    return [*_USUAL.get(x.shape[1], []), *measured, ([0.5], [0.5]), ([0], [0.003922])]
 
 
 def _library_networks(model: nn.Module) -> Iterator[nn.Module]:
@@ -88,7 +112,7 @@ def _usual_normalization(network: nn.Module) -> str | None:
     return None
 
 
-def normalized(model: nn.Module, normalize: Normalize) -> nn.Module:
+def normalized(model: nn.Module, normalize: Adapter) -> nn.Module:
     """The model behind `normalize`, with every part of the model contract that it had."""
     kind = NormalizedGuarded if isinstance(model, Guarded) else Normalized
     return (NormalizedEnsemble if isinstance(model, Ensemble) else kind)(model, normalize)
@@ -97,30 +121,30 @@ def normalized(model: nn.Module, normalize: Normalize) -> nn.Module:
 class Normalized(nn.Module):
     model: Any
 
-    def __init__(self, model: nn.Module, normalize: Normalize) -> None:
+    def __init__(self, model: nn.Module, normalize: Adapter) -> None:
         nn.Module.__init__(self)
         # The model comes first, because the first tensor decides the type that images are handed over in.
         self.model, self.normalize = model, normalize
         self.randomized = getattr(model, "randomized", False)
 
     def forward(self, x: Tensor) -> Any:
-        return self.model(self.normalize(x))
+        return self.normalize.through(self.model, x)
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("surrogate", "logit_draws"):
             return super().__getattr__(name)
         route = getattr(self.model, name)
-        return route and (lambda x, *arguments: route(self.normalize(x), *arguments))
+        return route and partial(self.normalize.through, route)
 
 
 class NormalizedEnsemble(Normalized, Ensemble):
-    def __init__(self, model: Any, normalize: Normalize) -> None:
+    def __init__(self, model: Any, normalize: Adapter) -> None:
         super().__init__(model, normalize)
         self.members = nn.ModuleList(normalized(member, normalize) for member in model.members)
         self.members_classify = model.members_classify
 
     def member_logits(self, x: Tensor) -> Tensor:
-        return self.model.member_logits(self.normalize(x))
+        return self.normalize.through(self.model.member_logits, x)
 
     def combine(self, member_logits: Tensor) -> Tensor:
         return self.model.combine(member_logits)
@@ -128,7 +152,7 @@ class NormalizedEnsemble(Normalized, Ensemble):
 
 class NormalizedGuarded(Normalized, Guarded):
     def guarded(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.model.guarded(self.normalize(x))
+        return self.normalize.through(self.model.guarded, x)
 
     def guarded_surrogate(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.model.guarded_surrogate(self.normalize(x))
+        return self.normalize.through(self.model.guarded_surrogate, x)

@@ -82,13 +82,14 @@ def test_a_bad_file_of_classes_is_refused(content, message):
 
 def test_too_few_names_get_both_counts_and_the_cure():
     model = write_set(sorted(NAMES), without=[1])
-    warning = cli_json(*RUN, *MODEL, "--dataset", "set")[0]["warnings"][0]
-    assert warning["code"] == "classes_missing"
-    assert all(part in warning["message"] for part in ("3 class names", "4 outputs", "--classes FILE"))
+    message = refusal(*RUN, *MODEL, "--dataset", "set")
+    assert all(part in message for part in ("3 class names", "4 outputs", "--classes FILE"))
     folder = ImageFolder("set", transforms.ToTensor())
     for data in ("set", folder, DataLoader(Subset(folder, range(len(folder))), 4)):
-        assert scored(model, data)[1] == ["classes_missing"]
-        assert scored(model, data, classes=["ant", "sea lion", "zebra"])[1] == ["classes_missing"]
+        for too_few in (None, ["ant", "sea lion", "zebra"]):
+            with pytest.raises(rvbench.UserError, match="3 class names"):
+                scored(model, data, classes=too_few)
+        assert scored(model, data, classes={"ant": 0, "sea lion": 2, "zebra": 3}) == (1, [])
         assert scored(model, data, classes=sorted(NAMES)) == (1, [])
 
 
@@ -99,18 +100,23 @@ def test_a_model_may_name_its_classes():
     model.class_names = NAMES
     for data in ("set", "list.csv", ImageFolder("set", transforms.ToTensor())):
         assert scored(nn.Sequential(model), data) == (1, [])
-    assert scored(nn.Sequential(model, nn.Linear(4, 5)))[1] == ["classes_missing"]
+    with pytest.raises(rvbench.UserError, match="5 outputs"):
+        scored(nn.Sequential(model, nn.Linear(4, 5)))
     model.class_names = ["zebra", "ant", "seal", "cat"]
     with pytest.raises(rvbench.UserError, match=r"'sea lion', but the model Linear does not.*classes"):
         scored(model)
     model.class_names = list("wxyz")
-    assert scored(model)[1] == ["classes_unmatched", "classes_missing"]
+    with pytest.raises(rvbench.UserError, match="order of its outputs is unknown"):
+        scored(model)
+    assert scored(model, classes=NAMES) == (1, [])
 
 
 def test_numbers_as_names_follow_a_list_that_has_them():
     order = sorted(map(str, range(12)))
     model = write_set(order)
-    assert scored(model)[0] < 1 and scored(model, classes=order) == (1, [])
+    with pytest.raises(rvbench.UserError, match="in another order"):
+        scored(model)
+    assert scored(model, classes=order) == (1, [])
 
 
 def test_a_list_of_classes_settles_a_doubtful_layout():

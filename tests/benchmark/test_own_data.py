@@ -142,7 +142,7 @@ def test_rounding_noise_is_clipped():
         ((X, Y[:5]), "24 images but 5 labels"),
         ((X, Y - 1), "label -1"),
         ((X, Y / 2), "label 0.5"),
-        ((X, torch.full((24, 4), 0.25)), "soft labels"),
+        ((X, 0.1 + 0.7 * torch.eye(3)[Y]), "soft labels"),
         ((X, ["cat"] * 24), "class numbers"),
         (X, r"Expected \(images, labels\)"),
     ],
@@ -343,7 +343,7 @@ def test_mixed_sizes_are_refused_or_resized_as_torchvision_does():
     for text, side, crop in (("8", 8, 8), ("12:7", 12, 7)):
         steps = transforms.Compose([transforms.Resize(side), transforms.CenterCrop(crop), transforms.ToTensor()])
         assert open_dataset("set", resize=text).test.digest == as_images(ImageFolder("set", steps)).digest
-    model = ("--model", "helpers:Linear", "--model-arg", "shape=3,7,7")
+    model = ("--model", "helpers:Linear", "--model-arg", "shape=3,7,7", "--model-arg", "classes=2")
     assert (
         cli_json("run", *model, "--dataset", "set", "--resize", "12:7", "--attack", "fgsm")[0]["dataset"]
         == "set at 12:7"

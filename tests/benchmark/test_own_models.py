@@ -341,7 +341,8 @@ def test_mean_and_std_leave_the_radius_in_pixel_space():
     torch.save({"fc.weight": STATE["fc.weight"] * 0.25, "fc.bias": torch.zeros(2)}, "normal.pt")
     model = ("--model", "net.py:build", "--weights", "normal.pt")
     assert figures(*model, "--mean", "0.5", "--std", "0.25") == (1, EXACT, [])
-    assert figures(*model)[2] == ["near_chance"]
+    assert "64 with --mean 0.5" in refusal(*RUN, *model)
+    assert figures(*model, "--mean", "0", "--std", "1")[2] == ["near_chance"]
 
 
 def test_normalisation_keeps_the_model_contract():

@@ -1,0 +1,143 @@
+"""A model that is far more accurate when its images are read in another way has been given them in the wrong one."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rvbench.core.errors import UserError
+from rvbench.core.seeds import seeded
+from rvbench.core.target import Target
+from rvbench.data.images import Dataset
+from rvbench.evaluation.adaptation import refuse_adaptation
+from rvbench.evaluation.labels import CLASSES_CURE
+from rvbench.evaluation.trials import Trials
+from rvbench.models.adapters import adapted, layouts
+from rvbench.models.named import NamedModel
+from rvbench.models.normalization import (
+    Normalize,
+    is_normalized,
+    normalized,
+    usual_normalizations,
+    watching_for_raw_pixels,
+)
+
+FIRST_LOOK = 32  # images on which another reading must do better, to be tried on the rest
+FAR = 0.1  # the least gain that counts, as a share of the way from guessing to perfect
+BY_CHANCE = 1e-3  # how rarely luck may give such a gain
+
+
+class _Reading(NamedTuple):
+    model: nn.Module
+    how: str
+    cure: str
+
+
+def require_right_reading(named: NamedModel, dataset: Dataset, trials: Trials) -> None:
+    """The images do not depend on --n, so a short run is checked as well as a long one."""
+    if dataset.adversarial:  # they were made to fail as they are, so any change helps
+        return
+    images = dataset.test
+    x, y = images.first(min(len(images), 128 if torch.Size(images.shape).numel() <= 3 * 64 * 64 else 64))[:]
+    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))
+    x, y = x[order], y[order]
+
+    def answers(model: nn.Module, rows: slice) -> Tensor:
+        """-1 where the model fails. Outputs beyond the labels may mean a refusal, which larger inputs would avoid."""
+        scores = trials.scores(model, x[rows]) if len(x[rows]) else None
+        if scores is None or not scores.amax(1).isfinite().all():
+            return torch.full_like(y[rows], -1)
+        return scores[:, : int(images.labels.max()) + 1].argmax(1)
+
+    first, rest = slice(FIRST_LOOK), slice(FIRST_LOOK, None)
+    with watching_for_raw_pixels(named.model) as raw_pixels:
+        given = answers(named.model, first)
+    # The weights of a library are known to want a normalisation, so there it is enough that one does as well.
+    is_expected = bool(raw_pixels)
+    if (given < 0).any() or ((given == y[first]).all() and not is_expected):
+        return
+    hopeful = [
+        (reading, start)
+        for reading in _readings(named, x, trials.device)
+        if _count(start := answers(reading.model, first), y) > _count(given, y) or (is_expected and (start >= 0).all())
+    ]
+    if not hopeful and not dataset.guessed:
+        return
+    probe = x[: min(FIRST_LOOK, trials.batch_size)].to(trials.device)
+    with seeded("trial"):  # its answers would depend on the order of the readings
+        refuse_adaptation(Target(named.model, writes_input=True), probe)
+    given = torch.cat([given, answers(named.model, rest)])
+    tried = [(reading, torch.cat([start, answers(reading.model, rest)])) for reading, start in hopeful]
+    for reading, other in sorted(tried, key=lambda pair: -_count(pair[1], y)):
+        could_be = is_expected and is_normalized(reading.model) and _lead(other, y) > 0
+        if (could_be and not _beats(given, other, y)) or (_beats(other, given, y) and not _is_misled(given, y)):
+            raise UserError(
+                f"{named.name} gets {_count(given, y)} of {len(y)} images right as they are, and {_count(other, y)} "
+                f"{reading.how}. {reading.cure}"
+            )
+    if dataset.guessed and (given >= 0).all() and _beats(other := _renumbered(given, y), given, y):
+        raise UserError(
+            f"{named.name} gets {_count(given, y)} of {len(y)} images right, and {_count(other, y)} if the classes "
+            f"are numbered in another order than their names suggest. {CLASSES_CURE}"
+        )
+
+
+def _readings(named: NamedModel, x: Tensor, device: torch.device) -> Iterator[_Reading]:
+    for layout in layouts(x.shape[1]):
+        cure = f"rvbench gives every source to a model as (N, C, H, W). Start forward with x = {layout.code}."
+        yield _Reading(adapted(named.model, layout), f"if it takes {layout.takes}", cure)
+    if is_normalized(named.model) or hasattr(named.model, "robustbench_figures"):
+        return
+    for mean, std in usual_normalizations(x):
+        flags = f"--mean {','.join(map(str, mean))} --std {','.join(map(str, std))}"
+        cure = (
+            "Give the --mean and --std that it was trained with. If it takes pixels in [0, 1] as they are, say so "
+            "with --mean 0 --std 1."
+        )
+        yield _Reading(normalized(named.model, Normalize(mean, std).to(device)), f"with {flags}", cure)
+
+
+def _count(answers: Tensor, y: Tensor) -> int:
+    return int((answers == y[: len(answers)]).sum())
+
+
+def _chance(answers: Tensor, y: Tensor) -> float:
+    """The accuracy of these answers in a random order. One answer for all images does no better than that."""
+    return int((answers[:, None] == y).sum()) / len(y) ** 2
+
+
+def _lead(answers: Tensor, y: Tensor) -> float:
+    """The accuracy above chance, as a share of what the right answers would have above it."""
+    return (_count(answers, y) / len(y) - _chance(answers, y)) / (1 - _chance(y, y) or 1)
+
+
+def _beats(better: Tensor, worse: Tensor, y: Tensor) -> bool:
+    """By a sign test on the images that only one of them gets right."""
+    if _lead(better, y) - _lead(worse, y) < FAR:
+        return False
+    from scipy.special import bdtr
+
+    gained, lost = int(((better == y) & (worse != y)).sum()), int(((better != y) & (worse == y)).sum())
+    return bool(bdtr(lost, gained + lost, 0.5) < BY_CHANCE)
+
+
+def _is_misled(answers: Tensor, y: Tensor) -> bool:
+    """A wrong reading leaves a model guessing. To do worse takes adversarial examples, or wrong labels."""
+    from scipy.special import bdtr
+
+    return bool(bdtr(_count(answers, y), len(y), _chance(answers, y)) < BY_CHANCE)
+
+
+def _renumbered(answers: Tensor, y: Tensor) -> Tensor:
+    """Each half of the answers under the numbering that suits the other half best."""
+    from scipy.optimize import linear_sum_assignment
+
+    classes, places = torch.stack([answers, y]).unique(return_inverse=True)
+    result, even = answers.clone(), torch.arange(len(y)) % 2 == 0
+    for half in (even, ~even):
+        counts = 0.5 * torch.eye(len(classes))  # a class keeps its number unless an image says otherwise
+        counts.index_put_(tuple(places[:, ~half]), torch.ones(()), accumulate=True)
+        numbers = classes[linear_sum_assignment(counts.numpy(), maximize=True)[1]]
+        result[half] = numbers[places[0, half]]
+    return result
