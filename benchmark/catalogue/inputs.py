@@ -51,7 +51,7 @@ class Inputs:
             dataset = self._labelled_for(named, dataset, outputs)
             if outputs:
                 require_all_classes(dataset.named_classes, outputs)
-                require_right_reading(named, dataset, trials)
+                require_right_reading(named, dataset, trials, has_classes=self._given is not None)
         return named, dataset
 
     def _labelled_for(self, named: NamedModel, dataset: Dataset, outputs: int | None) -> Dataset:

@@ -25,6 +25,7 @@ from rvbench.models.normalization import (
 
 FIRST_LOOK = 32  # images on which another reading must do better, to be tried on the rest
 FAR = 0.1  # the least gain that counts, as a share of the way from guessing to perfect
+PLAINLY = 0.75  # the accuracy that another numbering needs, to overrule labels that were given as numbers
 BY_CHANCE = 1e-3  # how rarely luck may give such a gain
 
 
@@ -34,7 +35,7 @@ class _Reading(NamedTuple):
     cure: str
 
 
-def require_right_reading(named: NamedModel, dataset: Dataset, trials: Trials) -> None:
+def require_right_reading(named: NamedModel, dataset: Dataset, trials: Trials, *, has_classes: bool) -> None:
     """The images do not depend on --n, so a short run is checked as well as a long one."""
     if dataset.adversarial:  # they were made to fail as they are, so any change helps
         return
@@ -62,7 +63,10 @@ def require_right_reading(named: NamedModel, dataset: Dataset, trials: Trials) -
         for reading in _readings(named, x, trials.device)
         if _count(start := answers(reading.model, first), y) > _count(given, y) or (is_expected and (start >= 0).all())
     ]
-    if not hopeful and not dataset.guessed:
+    # With two classes, every set of adversarial examples looks like one whose labels are swapped.
+    is_poor = len(y.unique()) > 2 and _count(given, y) < len(given) / 2
+    checks_labels = not has_classes and (dataset.guessed or is_poor)
+    if not hopeful and not checks_labels:
         return
     probe = x[: min(FIRST_LOOK, trials.batch_size)].to(trials.device)
     with seeded("trial"):  # its answers would depend on the order of the readings
@@ -76,11 +80,22 @@ def require_right_reading(named: NamedModel, dataset: Dataset, trials: Trials) -
                 f"{named.name} gets {_count(given, y)} of {len(y)} images right as they are, and {_count(other, y)} "
                 f"{reading.how}. {reading.cure}"
             )
-    if dataset.guessed and (given >= 0).all() and _beats(other := _renumbered(given, y), given, y):
-        raise UserError(
-            f"{named.name} gets {_count(given, y)} of {len(y)} images right, and {_count(other, y)} if the classes "
-            f"are numbered in another order than their names suggest. {CLASSES_CURE}"
-        )
+    if checks_labels and (given >= 0).all():
+        _require_right_numbering(named.name, given, y, is_guessed=dataset.guessed)
+
+
+def _require_right_numbering(name: str, answers: Tensor, y: Tensor, *, is_guessed: bool) -> None:
+    other = _renumbered(answers, y)
+    if not _beats(other, answers, y) or not (is_guessed or _count(other, y) >= PLAINLY * len(y)):
+        return
+    cure = (
+        "Make each label the number of the model's output for that class, counted from 0. If the labels are that "
+        "already, confirm it with --classes FILE, which has a name for each output."
+    )
+    raise UserError(
+        f"{name} gets {_count(answers, y)} of {len(y)} images right, and {_count(other, y)} if the classes are "
+        f"numbered in another order. {CLASSES_CURE if is_guessed else cure}"
+    )
 
 
 def _readings(named: NamedModel, x: Tensor, device: torch.device) -> Iterator[_Reading]:

@@ -162,9 +162,11 @@ def test_the_callers_mode_does_not_matter(mode):
             assert torch.equal(rvbench.evaluate(model, data, "pgd", EPS).robust, ROBUST)
 
 
-def test_labels_in_another_order_are_warned_of():
+def test_labels_in_another_order_are_refused_unless_they_are_confirmed():
     model, x, y = linear_problem(5)
-    result = rvbench.evaluate(model, (x, (y + 1) % 5), "fgsm", EPS)
+    with pytest.raises(UserError, match="0 of 64 images right, and 64 if the classes are numbered in another order"):
+        rvbench.evaluate(model, (x, (y + 1) % 5), Unreached())
+    result = rvbench.evaluate(model, (x, (y + 1) % 5), "fgsm", EPS, classes=list("abcde"))
     assert (result.clean_accuracy, codes(result)) == (0, ["near_chance"])
 
 

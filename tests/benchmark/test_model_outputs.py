@@ -96,3 +96,11 @@ def test_batch_statistics_are_noticed_where_all_batches_are_much_alike():
     model = nn.Sequential(nn.BatchNorm2d(1, track_running_stats=False), Linear(5, (1, 24, 24)))
     result = rvbench.evaluate(model, (x, model(x).argmax(1)), "fgsm", 0, batch_size=16)
     assert "batches of 16" in result.warnings[0].message
+
+
+def test_a_stored_figure_under_batch_statistics_is_for_its_batch_size_alone():
+    np.savez("set.npz", x=X.numpy(), y=Y.numpy())
+    model = nn.Sequential(nn.BatchNorm2d(1, track_running_stats=False), Linear(5))
+    model[0].weight.data.fill_(X.std()), model[0].bias.data.fill_(0.5)
+    flags = {"model": model, "dataset": "set.npz", "attack": "fgsm", "eps": EPS, "results": "store"}
+    assert [rvbench.run(batch_size=size, **flags)[0]["cached"] for size in (64, 32, 64)] == [False, False, True]
