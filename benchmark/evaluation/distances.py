@@ -9,6 +9,7 @@ from torch import Tensor
 from rvbench.attacks.cascade.attack import Cascade
 from rvbench.attacks.minimal_distance import nearest_adversarial
 from rvbench.attacks.minimal_distance.search import STEPS
+from rvbench.core.errors import UserError
 from rvbench.core.norms import NORMS
 from rvbench.core.target import Ledger, Target
 from rvbench.core.threat import Threat
@@ -36,6 +37,11 @@ class MinimalDistance(Measure):
         return {"norm": self.norm, "steps": self.steps}
 
     def values(self, target: Target, x: Tensor, y: Tensor, *, is_first: bool) -> list[float | None]:
+        if target.company is not None:
+            raise UserError(
+                "An image's output depends on the other images in its batch, so it has no distance of its own. Give "
+                "`rvbench run` a list of radii instead."
+            )
         points = nearest_adversarial(target, x, y, self.norm, self.steps)
         points = check_proposal("for minimal distances", points, x, Threat(self.norm, math.inf))
         right = judge(replace(target, ledger=Ledger()), x, y, clean=True).score > 0

@@ -104,3 +104,17 @@ def test_a_stored_figure_under_batch_statistics_is_for_its_batch_size_alone():
     model[0].weight.data.fill_(X.std()), model[0].bias.data.fill_(0.5)
     flags = {"model": model, "dataset": "set.npz", "attack": "fgsm", "eps": EPS, "results": "store"}
     assert [rvbench.run(batch_size=size, **flags)[0]["cached"] for size in (64, 32, 64)] == [False, False, True]
+
+
+def test_under_batch_statistics_an_image_has_no_distance():
+    with pytest.raises(rvbench.UserError, match="no distance of its own"):
+        rvbench.distances(nn.Sequential(MODEL, nn.BatchNorm1d(5, track_running_stats=False)), (X, Y))
+
+
+def test_a_certificate_needs_a_finite_mask():
+    layer = nn.Linear(5, 6)
+    layer.weight.data, layer.bias.data = torch.eye(6, 5), torch.tensor([0, 0, 0, 0, 0, -torch.inf])
+    with pytest.raises(rvbench.UserError, match="finite mask like -1e4"):
+        rvbench.certify(nn.Sequential(MODEL, layer), (X, Y), eps=EPS)
+    layer.bias.data[5] = -1e4
+    assert rvbench.certify(nn.Sequential(MODEL, layer), (X, Y), eps=EPS).certified_accuracy == ROBUST.double().mean()

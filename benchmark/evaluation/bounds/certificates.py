@@ -27,6 +27,8 @@ def certified(target: Target, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
     require_supported_norm(threat)
     if target.randomized or getattr(target.model, "randomized", False) is True:
         raise unsupported("random numbers")
+    if target.masked:  # every bound would be NaN, and nothing proven
+        raise unsupported("logits of -inf, where a finite mask like -1e4 would do")
     if not len(x):
         return torch.zeros_like(y, dtype=torch.bool)
     device = torch.device("cpu") if x.is_mps else x.device  # MPS has no float64
