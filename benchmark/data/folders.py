@@ -56,7 +56,7 @@ def open_folders(root: Path, name: str, resize: Scaling | None, listed: FileList
             "The numbers in their names are the labels. torchvision's ImageFolder would number them otherwise; for a "
             "model trained with it, give --classes FILE with the names in its order."
         )
-    about["adversarial"] = next(_pictures(test)).name.startswith("adversarial-")
+    about["adversarial"] = is_example(next(_pictures(test)))
 
     def load(folder: Path) -> Images:
         if listed and folder == test:
