@@ -4,11 +4,15 @@ import json
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 
+import rvbench
 from gpu_parts.schedule import shortened
 from helpers import ROOT
+from rvbench.papers.experiment import load_papers
 
 FULL, LEAST, COST = {"a": 100, "b": 100, "c": 200}, {"a": 10, "b": 20, "c": 50}, {"a": 1, "b": 2, "c": 4}
 
@@ -49,3 +53,26 @@ settings = {"epochs": 1, "train_size": 64, "validation_size": 8}
 print(record["n"])
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "4\n"
+
+
+def test_a_gpus_records_are_shown_elsewhere_with_their_device_and_epochs(monkeypatch):
+    with monkeypatch.context() as borrowed:
+        borrowed.setattr(torch, "__version__", "2.11.0+cu130")
+        for module in ("prepared", "shards"):
+            borrowed.setattr(f"rvbench.evaluation.{module}.hardware", lambda device: "cuda x86_64 Some GPU")
+        settings = {"epochs": 1, "train_size": 64, "validation_size": 8}
+        rvbench.reproduce("acn", table="3", profile="quick", n=2, settings=settings, results="store")
+    monkeypatch.setenv("RVBENCH_CACHE", "without-weights")
+    report = rvbench.tables("acn", table="3", settings=settings, results="store")
+    rvbench.leaderboard("store", html="site")
+    for text in (report, Path("site/index.html").read_text()):
+        assert "Measured on Some GPU." in text and "epochs=1" in text
+    assert "not run" not in report
+
+
+@pytest.mark.parametrize(("name", "methods"), [("mae", {"mae_ens"}), ("acn", {"acn", "vanilla"})])
+def test_the_profile_gpu_plans_the_papers_own_methods_alone(name, methods):
+    (paper,) = load_papers(name)
+    jobs = {job for exhibit in paper.exhibits.values() for job in exhibit.jobs(paper.scale("gpu"))}
+    assert {job.defense for job in jobs} == methods
+    assert all(dict(job.settings) in ({}, {"train_seed": 0}) for job in jobs)
