@@ -27,7 +27,9 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 def trainer_of(name, folder, **settings):
     """On images whose class is their brightness."""
     y = torch.arange(1000) % 4
-    images = Split((y.view(-1, 1, 1, 1) + torch.rand(1000, 1, 16, 16)) / 4, y)
+    images = Split(
+        (y.view(-1, 1, 1, 1) + torch.rand(1000, 1, 16, 16, generator=torch.Generator().manual_seed(0))) / 4, y
+    )
     defense = defenses[name].create("quick", shift=1, flip=True, **settings)
     return training.Trainer(defense, Task(1, 16, 16, 4), images, folder, pick_device("cuda"))
 

@@ -4,6 +4,7 @@ A step of a small network is hundreds of kernels that each take less time to run
 """
 
 import gc
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -35,7 +36,8 @@ def cuda_graph(work: Callable[[], None]) -> Callable[[], None]:
     gc.collect()  # a dead autograd graph would keep its nodes, and with them the streams of an earlier step
     with torch.cuda.graph(graph, stream=None if stream == torch.cuda.default_stream() else stream):
         # torch must refuse a wait before CUDA sees it, since a capture that CUDA aborts leaves torch unusable.
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(action="ignore"):  # that the switch is a prototype
+            torch.cuda.set_sync_debug_mode("error")
         try:
             work()
         finally:
