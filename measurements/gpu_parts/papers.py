@@ -9,6 +9,7 @@ from gpu_parts.schedule import planned_epochs
 from rvbench.api.reproduce import run_exhibits
 from rvbench.defenses.weight_files import read_weights
 from rvbench.evaluation.failures import PartlyFailed
+from rvbench.papers.cells import CellSpec
 from rvbench.papers.experiment import load_papers
 from rvbench.reproduction.paper_run import PaperRun
 
@@ -18,8 +19,8 @@ DATASETS = "cifar10", "fashion-mnist"
 def masked_ensemble(job: Job) -> None:
     """Only pre-training moves the encoders, so it is cut last."""
     settings = "guide_epochs", "detector_epochs", "pretrain_epochs", "finetune_epochs"
-    least = {"detector_epochs": 15, "finetune_epochs": 10, "pretrain_epochs": 50}
-    _reproduce(job, "mae", "cifar10", ["mae_ens"], planned_epochs(job, "cifar10", ["mae_ens"], settings, least, 0.2))
+    least = {"detector_epochs": 5, "finetune_epochs": 10, "pretrain_epochs": 50}
+    _reproduce(job, "mae", "cifar10", ["mae_ens"], planned_epochs(job, "cifar10", ["mae_ens"], settings, least, 0.3))
 
 
 def acn(job: Job, dataset: str) -> None:
@@ -37,12 +38,15 @@ def _reproduce(job: Job, name: str, dataset: str, defenses: list[str], epochs: d
         job.note(**{defense: {"training_seconds": trained["seconds"], "last_epochs": last_epochs}})
     (paper,) = load_papers(name)
     rules = [*paper.plans["gpu"].leaves_out, {"dataset": [other for other in DATASETS if other != dataset]}]
-    plans = {job.profile: replace(paper.plans[job.profile], leaves_out=rules)}
     scale = paper.scale(job.profile, 4 if job.is_toy else None, epochs)
     paper_run = PaperRun(paper, scale, {"data_dir": job.data_dir, "results": job.results})
-    exhibits = [
-        replace(exhibit, plans=plans) for exhibit in sorted(paper.exhibits.values(), key=lambda each: each.turn)
-    ]
-    records, failures = run_exhibits([(paper_run, each) for each in exhibits if each.jobs(scale)], job.results)
+    steps, done = [], set[CellSpec]()
+    for later in ([{"attack": ["autoattack"]}], []):  # it can take minutes, which must not cost the other figures
+        plans = {job.profile: replace(paper.plans[job.profile], leaves_out=[*rules, *later])}
+        for exhibit in (replace(each, plans=plans) for each in paper.exhibits.values()):
+            if not done.issuperset(exhibit.jobs(scale)):
+                steps.append((paper_run, exhibit))
+                done.update(exhibit.jobs(scale))
+    records, failures = run_exhibits(steps, job.results)
     if failures:
         raise PartlyFailed(failures, records)
