@@ -4,6 +4,7 @@ import importlib
 import shlex
 import shutil
 import sys
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -41,6 +42,7 @@ class Watched(rvbench.Guarded):
 
 @pytest.fixture
 def said(recwarn, capsys):
+    warnings.simplefilter("always")  # or the same words would count once, unless an earlier test left progress on
     return lambda text: (capsys.readouterr().err + str([str(each.message) for each in recwarn])).count(text)
 
 
