@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rvbench.core.progress import say
 from rvbench.defenses.training.replay import Logged, Recorder, ReplayedStep, recordable
-from rvbench.defenses.training.stage import Stage
+from rvbench.defenses.training.stage import Batch, Stage
 
 if TYPE_CHECKING:
     from rvbench.defenses.training.trainer import Trainer
@@ -34,16 +34,17 @@ class Steps:
         has_hooks = hooks and (stage.before_step or stage.after_step) and step + 1 == trainer.steps_of(stage)
         if self.replayed and not has_hooks:
             return self.replayed(rows, stage.descent.rate(trainer.progress(stage, epoch, step)))
-        batch = trainer.batch(stage, rows, epoch, step)
-        loss = trainer.step(stage, self.optimizer, batch, hooks=hooks)
+        return self._step(trainer.batch(stage, rows, epoch, step), hooks=hooks)
+
+    def _step(self, batch: Batch, *, hooks: bool) -> Logged:
+        loss = self.trainer.step(self.stage, self.optimizer, batch, hooks=hooks)
         return {"loss": loss} | {name: value.detach() for name, value in batch.logged.items()}
 
     def _recorded(self, rows: Tensor, record: Recorder) -> ReplayedStep | None:
         def step(rows: Tensor, rate: Tensor) -> Logged:
             batch = replace(self.trainer.batch(self.stage, rows, 0, 0), lr=rate)  # type: ignore[arg-type]
             with recordable(self.optimizer):
-                loss = self.trainer.step(self.stage, self.optimizer, batch, hooks=False)
-            return {"loss": loss} | {name: value.detach() for name, value in batch.logged.items()}
+                return self._step(batch, hooks=False)
 
         try:
             self.optimizer.zero_grad()
