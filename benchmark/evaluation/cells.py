@@ -18,7 +18,7 @@ from rvbench.core.keys import digest
 from rvbench.core.model import Guarded
 from rvbench.core.progress import say
 from rvbench.core.threat import Threat
-from rvbench.evaluation.freshness import read_fresh, torch_release
+from rvbench.evaluation.freshness import made_with, read_fresh
 from rvbench.evaluation.inspection import reject_class_notes
 from rvbench.evaluation.kept_points import Harmed, Keep, most_harmed
 from rvbench.evaluation.prepared import PreparedModel
@@ -113,7 +113,7 @@ class Cell:
             with atomic_write(path) as file:
                 rows = {} if result.rows is None else {"rows": torch.tensor(result.rows, dtype=torch.int64)}
                 file.write(save({"points": result.points, **rows}))
-        self.store.write("shards", key, {**result.record, "torch": torch_release()})
+        self.store.write("shards", key, {**result.record, **made_with()})
 
     def add(self, index: int, result: ShardResult) -> None:
         self._computed = True

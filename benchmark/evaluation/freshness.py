@@ -9,6 +9,15 @@ import torch
 
 from rvbench.core.progress import warn
 from rvbench.records.store import Store
+from rvbench.records.summaries import gpus_of
+
+# Raise it when points change on a GPU alone. An attack's own `version` would discard the results of CPUs too.
+GPU_VERSION = 2
+
+
+def made_with() -> dict[str, Any]:
+    """The fields that `read_fresh` looks at."""
+    return {"torch": torch_release(), "gpu_version": GPU_VERSION}
 
 
 def torch_release() -> str:
@@ -17,14 +26,18 @@ def torch_release() -> str:
 
 
 def read_fresh(store: Store, kind: str, key: str, label: str = "") -> Any:
-    """The record, unless another torch made it. Given a label, that is said.
+    """The record, unless another torch or an earlier search on a GPU made it. Given a label, that is said.
 
     Records that do not name their torch in this way can only be found for built-in methods, whose versions cover it.
     """
     record = store.read(kind, key)
-    made_by = record and record.get("provenance", record).get("torch")
-    if not made_by or made_by == torch_release():
+    origin = record.get("provenance", record) if record else {}
+    if (made_by := origin.get("torch")) and made_by != torch_release():
+        cause = f"with torch {made_by}, and this is {torch_release()}"
+    elif gpus_of([{"provenance": origin}]) and origin.get("gpu_version") != GPU_VERSION:
+        cause = "by an earlier search on a GPU"
+    else:
         return record
     if label:
-        warn(f"{label} was measured with torch {made_by}, and this is {torch_release()}: computing it again.")
+        warn(f"{label} was measured {cause}: computing it again.")
     return None

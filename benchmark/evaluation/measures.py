@@ -18,7 +18,7 @@ from rvbench.data.images import Images
 from rvbench.evaluation.adaptation import unchanged_weights
 from rvbench.evaluation.cells import JUDGE_VERSION
 from rvbench.evaluation.failures import Failure
-from rvbench.evaluation.freshness import read_fresh, torch_release
+from rvbench.evaluation.freshness import made_with, read_fresh
 from rvbench.evaluation.prepared import Conditions, PreparedModel
 from rvbench.evaluation.scheduler import PendingModel, Scheduler
 from rvbench.evaluation.shards import within_memory
@@ -77,7 +77,7 @@ def run_work(work: Work, on_pass: Callable[[int], object] | None = None) -> Json
             "seconds": time.perf_counter() - started,
             "warnings": list(map(remark, target.ledger.warnings.values())),
             "notes": [],
-            "torch": torch_release(),
+            **made_with(),
         }
 
     return within_memory(once, work.target)

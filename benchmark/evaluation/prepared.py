@@ -19,7 +19,7 @@ from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.data.images import Images
 from rvbench.evaluation.eight_bit import require_eight_bit
-from rvbench.evaluation.freshness import torch_release
+from rvbench.evaluation.freshness import made_with
 from rvbench.evaluation.goals import ORDINARY, Goal
 from rvbench.evaluation.inspection import accuracy_findings, inspect_model
 from rvbench.evaluation.labels import require_all_classes
@@ -80,7 +80,7 @@ class Conditions:
         return {
             "data_sha256": self.images.digest,
             "versions": _versions(),
-            "torch": torch_release(),
+            **made_with(),
             "hardware": hardware(self.device),
             "threads": torch.get_num_threads(),
         }

@@ -263,6 +263,7 @@ class StoredShard(Effort):
     new_rows: list[int]  # the images whose point this shard found
     hardware: NotRequired[str]
     torch: NotRequired[str]
+    gpu_version: NotRequired[int]
 
 
 class StoredModel(TypedDict):
