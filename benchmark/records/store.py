@@ -47,7 +47,7 @@ class Store:
             record = without_paths(record)
             with atomic_write(path) as file:
                 stored = {"version": STORE_VERSION, "crc32": _checksum(record), "record": record}
-                file.write(json.dumps(stored, indent=1).encode() + b"\n")
+                file.write(json.dumps(stored, separators=(",", ":")).encode() + b"\n")
 
     def read(self, kind: str, key: str) -> Any:
         """The record, whose fields records/schema.py gives, or None if it is missing or damaged."""
