@@ -342,11 +342,10 @@ def test_the_records_of_medium_are_of_todays_recipes():
 
 
 @pytest.mark.parametrize("table_format", FORMATS)
-@pytest.mark.parametrize(("paper", "profile"), list(product(["acn", "mae"], [None, "medium"])))
+@pytest.mark.parametrize(("paper", "profile"), list(product(["acn", "mae"], [None, "small"])))
 def test_the_papers_tables_are_rendered_from_the_packaged_records(paper, profile, table_format, monkeypatch):
-    """Without a profile they are those of `small`, which has every cell."""
     monkeypatch.delenv("RVBENCH_RESULTS")
-    committed = RESULTS / "reports" / (profile or "small") / f"{paper}.{FORMATS[table_format]}"
+    committed = RESULTS / "reports" / (profile or "medium") / f"{paper}.{FORMATS[table_format]}"
     printed = cli("tables", paper, "--format", table_format, *(["--profile", profile] if profile else [])).stdout
     assert printed.splitlines() == committed.read_text().splitlines()
 

@@ -25,13 +25,10 @@ def compare(
     dataset: str | None = None,
     norm: str | None = None,
     eps: str | float | None = None,
-    measure: Measure | None = None,
+    measure: Measure = "all",
 ) -> list[Comparison]:
-    """First minus second, paired by image, wherever the store has both under the same attacks, images and threat.
-
-    Without a `measure`, robust accuracy is compared or, where there is none to compare, transfer between members.
-    """
-    if measure not in (None, *get_args(Measure)):
+    """First minus second, paired by image, wherever the store has both under the same attacks, images and threat."""
+    if measure not in get_args(Measure):
         raise unknown_name("measure", str(measure), get_args(Measure))
     store = Store(Path(results).expanduser())
     runs, transfers = matching(store, ("runs", "transfers"), dataset, norm, eps)
@@ -44,7 +41,7 @@ def compare(
     if measure != "transfer":
         pairs = _pairs(first, second, rows, board_of)
         records += [robust_comparison(*each) for each in pairs if each[0][0]["attacks"].keys() & each[0][1]["attacks"]]
-    if measure in ("transfer", "all") or (measure is None and not records):
+    if measure != "robust":
         records += [transfer_comparison(*each) for each in _pairs(first, second, transfers, _setting_of)]
     if not records:
         raise UserError(

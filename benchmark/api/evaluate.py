@@ -59,7 +59,7 @@ def evaluate(
     seed: int = 0,
     device: str | torch.device | None = None,
     batch_size: int | None = None,
-    profile: str = "small",
+    profile: str = "",
     settings: Mapping[str, Any] | None = None,
     results: Location | None = None,
     data_dir: Location | None = None,
@@ -79,10 +79,10 @@ def evaluate(
         raise UserError("evaluate takes one radius; rvbench.run takes a list.")
     if batch_size is not None and batch_size < 1:
         raise UserError(f"batch_size must be at least 1, not {batch_size}.")
-    chosen = _named_attacks(split_commas(as_list(attack)), profile, settings or {})
     reading = {"dataset": data, "data_dir": data_dir, "resize": resize, "classes": classes, "mean": mean, "std": std}
     running = {"seed": seed, "device": device, "batch_size": batch_size, "profile": profile, "results": results}
     setup, (named, conditions) = given_subject(model, n=n, **reading, **running)
+    chosen = _named_attacks(split_commas(as_list(attack)), setup.profile, settings or {})
     conditions, store, naming = (
         conditions.with_goal(Goal(eight_bit=eight_bit)),
         setup.store,

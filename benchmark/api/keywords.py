@@ -4,7 +4,6 @@ import inspect
 import os
 import re
 import sys
-import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
@@ -27,10 +26,6 @@ _KEYWORDS = {"set": "settings", "model-arg": "model_args", "format": "table_form
 _VALUE = r"[A-Z]{2,}[\w.:]*(?<![.:])|\d[\d/:.,]*(?<![.,:])|auto|cpu|cuda|linf|l\d"
 # A command in backticks and a name in quotes are matched first, so that they stay as they are.
 _FLAG = re.compile(rf"`[^`]*`|'[^' ]*'|(?<![\w/-])--(?!nproc)([a-z\d][a-z-]*)(?: (?:([\w.]+)=(\w+)|({_VALUE})\b))?")
-
-
-class UnknownKeyword(UserError, TypeError):
-    """It is also a TypeError, which is what Python itself would raise."""
 
 
 def with_keywords(message: str) -> str:
@@ -56,7 +51,7 @@ def findings_of(remarks: list[Remark]) -> list[Finding]:
 def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
     """For a function that may end in `**options: Unpack[SomeOptions]`. `help` then lists those options too."""
     signature = inspect.signature(function)
-    parameters, shared = dict(signature.parameters), {}
+    parameters = dict(signature.parameters)
     if options := parameters.pop("options", None):
         shared = _shared_defaults()
         for name, kind in get_args(options.annotation)[0].__annotations__.items():
@@ -66,11 +61,8 @@ def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retur
 
     @wraps(function)
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
-        for name in [name for name in keywords if name not in parameters]:
-            if name not in shared:
-                raise UnknownKeyword(unknown_name(f"keyword of {function.__name__}:", name, parameters))
-            warnings.warn(f"The keyword {name} does not apply to {function.__name__}, so it is ignored.", stacklevel=2)
-            del keywords[name]
+        for name in keywords.keys() - parameters.keys():
+            raise TypeError(str(unknown_name(f"keyword of {function.__name__}:", name, parameters)))
         torch = sys.modules.get("torch")  # reading stored results does not import it
         try:
             with torch.inference_mode(False) if torch else nullcontext():

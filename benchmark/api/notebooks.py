@@ -1,7 +1,6 @@
 """Results as a notebook shows them."""
 
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
@@ -10,12 +9,6 @@ from rvbench.core.errors import Finding
 
 class Records(list[Any]):
     """A list that is shown as the tables of its command."""
-
-    def __init__(self, records: Iterable[Any]) -> None:
-        super().__init__(records)
-        if yaml := sys.modules.get("yaml"):  # it would refuse a subclass of list
-            for dumper in (yaml.SafeDumper, yaml.Dumper):
-                dumper.add_representer(Records, yaml.SafeDumper.represent_list)
 
     def _repr_html_(self) -> str | None:
         from rvbench.reports.display import tables_of

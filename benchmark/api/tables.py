@@ -33,14 +33,11 @@ def tables(
 ) -> str:
     """A paper's tables and claims, from stored results alone. `output` is a folder for all formats and the figures.
 
-    Without `profile` or `n`, the largest profile that has results is shown. Of the results that come with rvbench,
-    it is `small`, where every cell is filled.
+    Without `profile` or `n`, the largest profile that has results is shown.
     """
     if table_format not in FORMATS:
         raise unknown_name("format", table_format, FORMATS)
     papers, packaged, sections = load_papers(paper), None if results else _packaged_if_none_stored(), []
-    if packaged and n is None:
-        profile = profile or DEFAULT_PROFILE
     archive = Archive(Store(packaged or _folder(results or DEFAULT_RESULTS)))
     chosen, reports = chosen_exhibits(papers, table, ()), []
     for each in papers:

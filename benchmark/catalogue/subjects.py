@@ -69,7 +69,7 @@ def given_subject(model: Any, **options: Any) -> tuple[Setup, tuple[NamedModel, 
     """A model in memory, on its own device and on the whole dataset unless the options say otherwise."""
     module = as_module(model)
     home = next((tensor.device for tensor in tensors_of(module)), "cpu")
-    setup = Setup(**{"profile": "small", **options, "device": pick_device(options.get("device") or home)})
+    setup = Setup(**{**options, "device": pick_device(options.get("device") or home)})
     if normalize := user_normalization(channel_values("--mean", setup.mean), channel_values("--std", setup.std)):
         module = normalized(module, normalize.to(home))
     inputs = replace(setup.inputs, n=setup.n)

@@ -66,7 +66,6 @@ setup_options = together(
     click.option(
         "--set", "settings", multiple=True, callback=key_values, metavar="[NAME.]KEY=VALUE", help="A method's setting."
     ),
-    results_option,
     config_option,
     json_option,
 )
@@ -81,6 +80,7 @@ sample_options = together(
     format_option,
     click.option("--n", type=int, help="Test images. [default: from the profile]"),
     click.option("--no-train", is_flag=True, help="Refuse to train missing weights."),
+    results_option,
     setup_options,
 )
 

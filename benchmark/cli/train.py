@@ -14,7 +14,7 @@ from rvbench.cli.output import given, print_json, print_tables, working
 @click.option("--output", metavar="DIR", help="Also copy the weights here.")
 @format_option
 @setup_options
-def train(as_json: bool, table_format: str, defense: tuple[str, ...], results: str, **options: Any) -> None:
+def train(as_json: bool, table_format: str, defense: tuple[str, ...], **options: Any) -> None:
     """Train defenses and cache their weights. An interrupted training resumes."""
     with working():
         records = rvbench.train(defense, **given(options))

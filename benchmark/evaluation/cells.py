@@ -31,13 +31,7 @@ from rvbench.records.summaries import accuracy_fields, defense_label, remark, ro
 JUDGE_VERSION = 2  # raise it when the judge, the sharding or the seeding changes
 
 # These depend on how a model and its images were given, or on today's rule, neither of which a key covers.
-_OF_THE_COMMAND = (
-    "near_chance",
-    "not_normalized",
-    "accuracy_mismatch",
-    "classes_missing",
-    "classes_unmatched",
-)
+_OF_THE_COMMAND = ("near_chance", "not_normalized", "accuracy_mismatch")
 
 
 @dataclass(frozen=True)

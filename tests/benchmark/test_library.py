@@ -48,15 +48,8 @@ def test_the_typed_options_are_those_of_the_setup():
     ],
 )
 def test_a_misspelt_keyword_gets_its_near_match(call, near):
-    with pytest.raises(TypeError, match=f"Did you mean {near}") as raised:
+    with pytest.raises(TypeError, match=f"Did you mean {near}"):
         call()
-    assert isinstance(raised.value, rvbench.UserError)
-
-
-def test_a_keyword_that_does_not_apply_gets_a_warning():
-    with pytest.warns(UserWarning, match="workers does not apply to train") as caught:
-        (record,) = rvbench.train("standard", workers=4)
-    assert record["cached"] and caught[0].filename == __file__
 
 
 def test_a_message_names_the_flag_in_the_shell_and_the_keyword_in_python():

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import yaml
 
 import rvbench
 from helpers import Linear, cli, cli_json, linear_problem, refusal
@@ -177,7 +176,6 @@ def test_a_notebook_shows_results_as_tables():
         assert "<table" in result._repr_html_() and f"{100 * EXACT:.1f} [" in result._repr_html_()
     assert "&lt;b&gt;Ours" in records._repr_html_() and rvbench.entries("attacks")._repr_html_() is None
     assert type(pickle.loads(pickle.dumps(records))) is list and json.loads(json.dumps(records)) == records
-    assert yaml.safe_dump(records) == yaml.dump(records) == yaml.safe_dump(list(records))
 
 
 def test_settings_that_a_defense_does_not_use_are_not_shown():

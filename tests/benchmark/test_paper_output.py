@@ -138,7 +138,7 @@ def test_compare_covers_transfer_and_names_a_lower_figure_that_it_leaves_out():
         "step_size=1e-9",
     )
     (strong,) = cli_json("run", "--model", "net.py:twins", *flags)
-    (record,) = rvbench.compare("net:pair", "net:twins", "results")
+    record, _ = rvbench.compare("net:pair", "net:twins", "results")
     assert record["measure"] == "robust" and [each["code"] for each in record["warnings"]] == ["lower_figure_left_out"]
     assert f"{strong['robust_accuracy']:.1%} for net:twins" in record["warnings"][0]["message"]
     assert "more robust" in (tables := cli("compare", "net:pair", "net:twins").stdout) and "less transfer" in tables

@@ -150,6 +150,5 @@ def test_patches_join_into_their_image(shape):
 
 
 def test_a_seed_cannot_replace_the_cells_of_seed_0(tmp_path):
-    with pytest.warns(UserWarning, match="seed does not apply"):
-        plan = rvbench.reproduce("acn", table="3", profile="quick", n=4, seed=1, dry_run=True, results=tmp_path)
-    assert {job["seed"] for job in plan} == {0}
+    with pytest.raises(TypeError, match="seed"):
+        rvbench.reproduce("acn", table="3", profile="quick", n=4, seed=1, dry_run=True, results=tmp_path)
