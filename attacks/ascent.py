@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rvbench.attacks.gradients.safe_backward import gradient_errors_are_ignored
 from rvbench.attacks.losses import Loss, cross_entropy, margin
-from rvbench.attacks.safe_backward import gradient_errors_are_ignored
 from rvbench.core.devices import is_out_of_memory
 from rvbench.core.target import Target
 from rvbench.core.threat import Ball, per_image

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from rvbench.attacks.base import Attack, attacks
 from rvbench.attacks.external.autoattack_stages import library_for
-from rvbench.attacks.fast_copy import fast_copy
+from rvbench.attacks.gradients.fast_copy import fast_copy
 from rvbench.attacks.losses import targeted_margin
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat

@@ -3,8 +3,8 @@ from torch import Tensor
 
 from rvbench.attacks.base import Attack, attacks
 from rvbench.attacks.cascade.state import SearchState
-from rvbench.attacks.cascade.views import Outputs, View, plain_view
 from rvbench.attacks.cascade.windows import shrinking_areas, stripes, window_search
+from rvbench.attacks.gradients.views import Outputs, View, plain_view
 from rvbench.core.seeds import draw_seed, seeded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat

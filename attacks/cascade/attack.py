@@ -7,8 +7,8 @@ from rvbench.attacks.cascade.deterministic import attack_deterministic
 from rvbench.attacks.cascade.randomized import attack_randomized
 from rvbench.attacks.cascade.sparse import attack_sparse
 from rvbench.attacks.cascade.sparse_randomized import attack_sparse_randomized
-from rvbench.attacks.fast_copy import drop_half_copies
-from rvbench.attacks.safe_backward import gradient_errors
+from rvbench.attacks.gradients.fast_copy import drop_half_copies
+from rvbench.attacks.gradients.safe_backward import gradient_errors
 from rvbench.core.norms import NORMS
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat

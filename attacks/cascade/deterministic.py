@@ -11,16 +11,18 @@ from torch import Tensor
 
 from rvbench.attacks.adaptive.mora import MORA
 from rvbench.attacks.cascade.boundary import follow_boundary
-from rvbench.attacks.cascade.candidates import candidate_views
 from rvbench.attacks.cascade.estimation import estimated_step
 from rvbench.attacks.cascade.pairs import Pairs, Runs
-from rvbench.attacks.cascade.partial_gradient import has_partial_gradient
 from rvbench.attacks.cascade.restarts import MISLEADING, ROUGH, restart_nearest, restart_thoroughly
-from rvbench.attacks.cascade.softening import activation_widths
 from rvbench.attacks.cascade.stages import run_stages
 from rvbench.attacks.cascade.state import SearchState
 from rvbench.attacks.cascade.transfer import warn_if_transfer_paid
-from rvbench.attacks.cascade.views import (
+from rvbench.attacks.cascade.windows import fine_areas, parallel_window_search, shrinking_areas, stripes, window_search
+from rvbench.attacks.gradients.candidates import candidate_views
+from rvbench.attacks.gradients.fast_copy import fast_copy
+from rvbench.attacks.gradients.partial_gradient import has_partial_gradient
+from rvbench.attacks.gradients.softening import activation_widths
+from rvbench.attacks.gradients.views import (
     ANY_CLASS,
     INNER_LOGITS,
     MEMBERS,
@@ -30,8 +32,6 @@ from rvbench.attacks.cascade.views import (
     rank_views,
     success_margin,
 )
-from rvbench.attacks.cascade.windows import fine_areas, parallel_window_search, shrinking_areas, stripes, window_search
-from rvbench.attacks.fast_copy import fast_copy
 from rvbench.core.errors import UserError
 from rvbench.core.model import Ensemble
 from rvbench.core.norms import NORMS

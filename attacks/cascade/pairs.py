@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from rvbench.attacks.ascent import LossAndMargin, ascend, cosine_steps, geometric_steps, search
-from rvbench.attacks.cascade.softening import softened
 from rvbench.attacks.cascade.state import SearchState
 from rvbench.attacks.cascade.transfer import Transfer
-from rvbench.attacks.cascade.views import ANY_CLASS, Outputs, View, success_margin
 from rvbench.attacks.cascade.windows import stripes
+from rvbench.attacks.gradients.softening import softened
+from rvbench.attacks.gradients.views import ANY_CLASS, Outputs, View, success_margin
 from rvbench.attacks.losses import rivals
 from rvbench.core.norms import NORMS
 

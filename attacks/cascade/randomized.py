@@ -8,10 +8,10 @@ from torch import Tensor
 
 from rvbench.attacks.ascent import ascend, cosine_steps
 from rvbench.attacks.best_points import BestPoints
-from rvbench.attacks.cascade.candidates import candidate_views
-from rvbench.attacks.cascade.partial_gradient import has_partial_gradient
 from rvbench.attacks.cascade.transfer import Transfer, warn_if_transfer_paid
-from rvbench.attacks.cascade.views import (
+from rvbench.attacks.gradients.candidates import candidate_views
+from rvbench.attacks.gradients.partial_gradient import has_partial_gradient
+from rvbench.attacks.gradients.views import (
     ANY_CLASS,
     Outputs,
     View,

@@ -6,12 +6,12 @@ from functools import partial
 
 from torch import Tensor
 
-from rvbench.attacks.cascade.candidates import candidate_views
 from rvbench.attacks.cascade.pairs import Pairs, Runs
 from rvbench.attacks.cascade.sparse_scores import search_from_scores
 from rvbench.attacks.cascade.state import SearchState
 from rvbench.attacks.cascade.transfer import warn_if_transfer_paid
-from rvbench.attacks.cascade.views import INNER_LOGITS, rank_views
+from rvbench.attacks.gradients.candidates import candidate_views
+from rvbench.attacks.gradients.views import INNER_LOGITS, rank_views
 from rvbench.attacks.sparse_ascent import falling_steps, sparse_search
 from rvbench.core.model import Guarded
 from rvbench.core.norms import NORMS

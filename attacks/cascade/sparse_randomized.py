@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rvbench.attacks.cascade.candidates import candidate_views
 from rvbench.attacks.cascade.randomized import RandomizedState, attack_randomized
 from rvbench.attacks.cascade.sparse import warn_of_detector
-from rvbench.attacks.cascade.views import ANY_CLASS, rank_views
+from rvbench.attacks.gradients.candidates import candidate_views
+from rvbench.attacks.gradients.views import ANY_CLASS, rank_views
 from rvbench.attacks.losses import rivals
 from rvbench.attacks.sparse_ascent import falling_steps, sparse_search
 from rvbench.core.target import Target

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rvbench.attacks.ascent import cosine_steps
 from rvbench.attacks.cascade.pairs import Pairs, Runs
-from rvbench.attacks.cascade.softening import softening
+from rvbench.attacks.gradients.softening import softening
 from rvbench.core.devices import attempt
 from rvbench.core.norms import NORMS
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.best_points import BestPoints
-from rvbench.attacks.cascade.views import View, plain_view, success_margin
-from rvbench.attacks.fast_copy import fast_copy
+from rvbench.attacks.gradients.fast_copy import fast_copy
+from rvbench.attacks.gradients.views import View, plain_view, success_margin
 from rvbench.attacks.losses import margin
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat

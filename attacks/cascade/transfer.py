@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from rvbench.attacks.cascade.views import View
+from rvbench.attacks.gradients.views import View
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 

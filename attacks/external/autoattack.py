@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rvbench.attacks.base import Attack, attacks
 from rvbench.attacks.external.autoattack_stages import EOT_DRAWS, StageName, most_harmful, run_stage
-from rvbench.attacks.fast_copy import fast_copy
+from rvbench.attacks.gradients.fast_copy import fast_copy
 from rvbench.attacks.losses import margin
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat, per_image

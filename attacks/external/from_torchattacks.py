@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rvbench.attacks.base import Attack, attacks
 from rvbench.attacks.external.adapters import MeanLogits, threat_arguments
-from rvbench.attacks.safe_backward import with_safe_backward
+from rvbench.attacks.gradients.safe_backward import with_safe_backward
 from rvbench.core.devices import is_out_of_memory
 from rvbench.core.errors import UserError
 from rvbench.core.norms import NORMS

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from rvbench.attacks.fast_copy import fast_copy
+from rvbench.attacks.gradients.fast_copy import fast_copy
 from rvbench.attacks.losses import rivals
 from rvbench.attacks.minimal_distance.descent import Nearest, bisect, descend
 from rvbench.attacks.minimal_distance.geometry import GEOMETRIES, TINY, dot

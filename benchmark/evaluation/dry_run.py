@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from rvbench.attacks.ascent import expected_loss, input_gradient
-from rvbench.attacks.safe_backward import gradient_errors
+from rvbench.attacks.gradients.safe_backward import gradient_errors
 from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.ascent import cosine_steps
+from rvbench.attacks.gradients.safe_backward import gradient_errors
 from rvbench.attacks.minimal_distance.objective import Objective
-from rvbench.attacks.safe_backward import gradient_errors
 from rvbench.core.errors import UserError
 from rvbench.core.norms import NORMS
 from rvbench.core.precision import true_float32

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from rvbench.attacks.safe_backward import gradient_errors
+from rvbench.attacks.gradients.safe_backward import gradient_errors
 from rvbench.core.keys import digest
 from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.base import Attack
-from rvbench.attacks.safe_backward import gradient_errors
-from rvbench.attacks.tensor_cores import on_tensor_cores
+from rvbench.attacks.gradients.safe_backward import gradient_errors
+from rvbench.attacks.gradients.tensor_cores import on_tensor_cores
 from rvbench.core.devices import is_out_of_memory
 from rvbench.core.errors import UserError
 from rvbench.core.progress import say

@@ -8,10 +8,10 @@ from torch import nn
 
 import rvbench
 from helpers import Linear, linear_problem
-from rvbench.attacks.cascade.repair import Repair
 from rvbench.attacks.cascade.state import SearchState
-from rvbench.attacks.cascade.views import half_view, plain_view
-from rvbench.attacks.fast_copy import fast_copy
+from rvbench.attacks.gradients.fast_copy import fast_copy
+from rvbench.attacks.gradients.repair import Repair
+from rvbench.attacks.gradients.views import half_view, plain_view
 from rvbench.core.fingerprint import tensor_digest
 from rvbench.core.model import Guarded
 from rvbench.core.target import Target
@@ -178,8 +178,8 @@ def test_the_fast_copy_gives_the_same_logits(build, norms_left):
 @pytest.fixture
 def bfloat16_pays(monkeypatch):
     """Any processor can compute in bfloat16, if slowly."""
-    monkeypatch.setattr("rvbench.attacks.fast_copy.has_fast_bfloat16", lambda device: True)
-    monkeypatch.setattr("rvbench.attacks.fast_copy._BFLOAT16_PAYS_FROM", 0)
+    monkeypatch.setattr("rvbench.attacks.gradients.fast_copy.has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr("rvbench.attacks.gradients.fast_copy._BFLOAT16_PAYS_FROM", 0)
 
 
 def test_searching_in_bfloat16_is_still_exact(bfloat16_pays):

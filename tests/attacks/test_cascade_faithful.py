@@ -10,8 +10,8 @@ from torch.nn import functional
 
 import rvbench
 from helpers import Linear, linear_problem
-from rvbench.attacks.cascade.partial_gradient import has_partial_gradient
-from rvbench.attacks.cascade.views import plain_view
+from rvbench.attacks.gradients.partial_gradient import has_partial_gradient
+from rvbench.attacks.gradients.views import plain_view
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 from rvbench.models.state import in_evaluation
@@ -105,14 +105,14 @@ def test_exact_where_a_copy_or_a_view_could_go_wrong(name):
 
 
 def test_a_copy_that_answers_otherwise_is_found_out(monkeypatch):
-    monkeypatch.setattr("rvbench.attacks.fast_copy.are_same_answers", lambda *_: True)
+    monkeypatch.setattr("rvbench.attacks.gradients.fast_copy.are_same_answers", lambda *_: True)
     result, codes = attacked(Skip())
     assert result.robust.sum() > EXACT.sum() and "weak_search" in codes
 
 
 def test_a_model_that_overflows_only_in_bfloat16_is_searched_in_float32(monkeypatch):
-    monkeypatch.setattr("rvbench.attacks.fast_copy.has_fast_bfloat16", lambda device: True)
-    monkeypatch.setattr("rvbench.attacks.fast_copy._BFLOAT16_PAYS_FROM", 0)
+    monkeypatch.setattr("rvbench.attacks.gradients.fast_copy.has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr("rvbench.attacks.gradients.fast_copy._BFLOAT16_PAYS_FROM", 0)
     x = X.clone()
     x[:, 0, 0, 0] = 1
     y, model = MODEL(x).argmax(1), Wrapped(MODEL, lambda model, x: model(x + 0 * (1 - x.clamp(max=1 - 1e-6)).log()))

@@ -12,11 +12,11 @@ from torch.nn import functional
 import rvbench
 from helpers import Linear, linear_problem
 from rvbench.attacks.adaptive.mora import MORA
-from rvbench.attacks.cascade.candidates import candidate_views
 from rvbench.attacks.cascade.pairs import Pairs, Runs
-from rvbench.attacks.cascade.repair import Repair
 from rvbench.attacks.cascade.state import SearchState
-from rvbench.attacks.cascade.views import member_view
+from rvbench.attacks.gradients.candidates import candidate_views
+from rvbench.attacks.gradients.repair import Repair
+from rvbench.attacks.gradients.views import member_view
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 

@@ -8,8 +8,8 @@ import rvbench
 from helpers import linear_problem
 from rvbench.attacks import attacks
 from rvbench.attacks.ascent import expected_loss
-from rvbench.attacks.cascade.softening import activation_widths, softening
-from rvbench.attacks.fast_copy import half_types
+from rvbench.attacks.gradients.fast_copy import half_types
+from rvbench.attacks.gradients.softening import activation_widths, softening
 from rvbench.attacks.losses import margin
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
@@ -91,12 +91,12 @@ def test_minimum_margin_is_exact_on_a_linear_model_once_it_tries_every_class():
 def test_a_transformer_is_searched_in_bfloat16_and_loses_no_image(monkeypatch):
     model, images = rvbench.load_defense("pgd_at"), open_dataset("fashion-mini").test[:6]
     exact = rvbench.evaluate(model, images, eps=0.1).robust
-    monkeypatch.setattr("rvbench.attacks.fast_copy.has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr("rvbench.attacks.gradients.fast_copy.has_fast_bfloat16", lambda device: True)
     large = nn.Sequential(nn.Flatten(1, 2), nn.TransformerEncoderLayer(192, 3, 768, batch_first=True), nn.Flatten())
     assert half_types(Target(large.eval()), torch.rand(2, 1, 64, 192)) == [torch.bfloat16]
     assert half_types(Target(model), images[0]) == []  # too small to gain
 
-    monkeypatch.setattr("rvbench.attacks.fast_copy._BFLOAT16_PAYS_FROM", 0)
+    monkeypatch.setattr("rvbench.attacks.gradients.fast_copy._BFLOAT16_PAYS_FROM", 0)
     types = []
     model.register_forward_hook(lambda module, inputs, output: types.append(inputs[0].dtype))
     assert torch.equal(rvbench.evaluate(model, images, eps=0.1).robust, exact)

@@ -43,7 +43,7 @@ class FirstSuccess(rvbench.Attack):
 
 @pytest.fixture
 def tensor_cores(monkeypatch):
-    monkeypatch.setattr("rvbench.attacks.tensor_cores.has_tf32", lambda device: True)
+    monkeypatch.setattr("rvbench.attacks.gradients.tensor_cores.has_tf32", lambda device: True)
 
 
 @pytest.mark.parametrize("attack", [FirstSuccess(), "cascade", "minimum_margin"])
@@ -78,7 +78,7 @@ def test_no_search_plans_kernels_for_each_batch_size(tensor_cores, monkeypatch):
 
 @pytest.fixture
 def both_half_types(monkeypatch):
-    monkeypatch.setattr("rvbench.attacks.cascade.views.half_types", lambda *_: [torch.bfloat16, torch.float16])
+    monkeypatch.setattr("rvbench.attacks.gradients.views.half_types", lambda *_: [torch.bfloat16, torch.float16])
 
 
 @pytest.mark.parametrize(("eps", "precision"), [(0.03, "bfloat16"), (0.003, "float16"), (1e-5, None)])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rvbench.attacks.cascade.views import View, lead
+from rvbench.attacks.gradients.views import View, lead
 from rvbench.attacks.losses import rivals
 from rvbench.core.devices import attempt
 from rvbench.core.model import Guarded

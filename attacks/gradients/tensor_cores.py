@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from rvbench.attacks.cascade.views import plain_view, rounding_error, slope_of, success_margin
+from rvbench.attacks.gradients.views import plain_view, rounding_error, slope_of, success_margin
 from rvbench.core.devices import attempt, has_tf32
 from rvbench.core.precision import tensor_float32, true_float32
 from rvbench.core.seeds import seeded

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.ascent import LossAndMargin, Objective, ascend, input_gradient
-from rvbench.attacks.fast_copy import half_copy, half_types
+from rvbench.attacks.gradients.fast_copy import half_copy, half_types
 from rvbench.attacks.losses import logit_of, margin, without_class
 from rvbench.core.devices import attempt
 from rvbench.core.model import Ensemble, Guarded

@@ -7,12 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rvbench.attacks.cascade.inside import by_image, inner_network, is_affine_in, training_copy
-from rvbench.attacks.cascade.repair import Repair
-from rvbench.attacks.cascade.views import INNER_LOGITS, Outputs, View, member_view, plain_view
-from rvbench.attacks.fast_copy import fast_copy
+from rvbench.attacks.gradients.fast_copy import fast_copy
+from rvbench.attacks.gradients.inside import by_image, inner_network, is_affine_in, training_copy
+from rvbench.attacks.gradients.repair import Repair
+from rvbench.attacks.gradients.safe_backward import Unfrozen
+from rvbench.attacks.gradients.views import INNER_LOGITS, Outputs, View, member_view, plain_view
 from rvbench.attacks.losses import margin
-from rvbench.attacks.safe_backward import Unfrozen
 from rvbench.core.devices import attempt
 from rvbench.core.model import Ensemble, Guarded, are_alike
 from rvbench.core.precision import true_float32

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from rvbench.attacks.safe_backward import with_safe_backward
+from rvbench.attacks.gradients.safe_backward import with_safe_backward
 from rvbench.core.devices import attempt, has_fast_bfloat16
 from rvbench.core.model import Guarded, are_same_answers
 from rvbench.core.precision import true_float32

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from rvbench.attacks.fast_copy import uncounted_logits
+from rvbench.attacks.gradients.fast_copy import uncounted_logits
 from rvbench.core.devices import attempt
 from rvbench.core.model import as_logits
 from rvbench.core.seeds import seeded

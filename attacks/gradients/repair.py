@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from rvbench.attacks.cascade.quantized import in_floating_point, is_quantized_operation
+from rvbench.attacks.gradients.quantized import in_floating_point, is_quantized_operation
 from rvbench.core.devices import attempt
 
 _STAIRCASES = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn"}
