@@ -4,8 +4,8 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import MISSING, fields
 from functools import wraps
@@ -63,9 +63,8 @@ def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retur
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
         for name in keywords.keys() - parameters.keys():
             raise TypeError(str(unknown_name(f"keyword of {function.__name__}:", name, parameters)))
-        torch = sys.modules.get("torch")  # reading stored results does not import it
         try:
-            with torch.inference_mode(False) if torch else nullcontext():
+            with _torch_settings() if "torch" in sys.modules else nullcontext():  # reading results does not import it
                 returned = function(*arguments, **keywords)
         except UserError as error:
             error.args = (with_keywords(str(error)),)
@@ -83,6 +82,16 @@ def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retur
 
     call.__signature__ = signature.replace(parameters=list(parameters.values()))  # type: ignore[attr-defined]
     return call
+
+
+@contextmanager
+def _torch_settings() -> Iterator[None]:
+    import torch
+
+    from rvbench.core.threads import without_spinning
+
+    with torch.inference_mode(False), without_spinning():
+        yield
 
 
 def _shared_defaults() -> dict[str, Any]:

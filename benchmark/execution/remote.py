@@ -14,6 +14,7 @@ import torch
 from rvbench.core.devices import keep_freed_memory
 from rvbench.core.errors import UserError
 from rvbench.core.progress import show_progress
+from rvbench.core.threads import without_spinning
 from rvbench.execution.payloads import Payload, pack
 from rvbench.execution.pool import Job, OnPass, Pool, WorkerError, finished
 
@@ -65,7 +66,7 @@ def run_request(request: Request, reused: dict[str, Payload], on_pass: OnPass, o
     show_progress()
     torch.set_num_threads(request.threads)
     try:
-        with redirect_stderr(_Lines(on_line)):
+        with redirect_stderr(_Lines(on_line)), without_spinning():
             values = {name: _open_once(reused.pop(name)) for name in list(reused)}
             function, work = request.call.open()
             return function(replace(work, **values) if values else work, on_pass)
