@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
-PACKAGED = ("core", "attacks", "defenses", "benchmark", "results")
+PACKAGED = ("core", "attacks", "defenses", "benchmark", "results/reports")
 
 
 def checkout_state() -> str:

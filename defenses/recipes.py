@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from rvbench.core.code_digest import code_digests
 from rvbench.core.errors import UserError
-from rvbench.core.files import cache_folder
+from rvbench.core.files import cache_folder, in_clone
 from rvbench.core.keys import digest
 from rvbench.core.method import Method
 from rvbench.core.progress import say, warn
@@ -73,7 +73,7 @@ class BaseRecipe(Generic[Loaded]):
 
     @property
     def shipped_path(self) -> Path:
-        return SHIPPED / self.cached_path.name
+        return shipped_file(self.cached_path.name)
 
     def existing_file(self) -> Path | None:
         """Shipped weights come first, so that a figure does not depend on what a cache happens to hold."""
@@ -148,6 +148,12 @@ class Recipe(BaseRecipe[Trained]):
         }
         self.write(model, description)
         return load(self.cached_path)
+
+
+def shipped_file(name: str) -> Path:
+    """The package has the weights of `quick`, and the clone's folder weights/ has the larger ones."""
+    packaged = SHIPPED / name
+    return packaged if packaged.exists() else (in_clone("weights") or SHIPPED) / name
 
 
 def weight_settings(method: Method) -> dict[str, Any]:

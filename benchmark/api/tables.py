@@ -1,11 +1,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from importlib.util import find_spec
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from rvbench.api.keywords import Location, public
 from rvbench.core.errors import UserError, unknown_name
+from rvbench.core.files import in_clone
 from rvbench.core.outputs import require_replaceable, write_output
 from rvbench.core.privacy import without_paths
 from rvbench.core.progress import say
@@ -37,8 +38,13 @@ def tables(
     """
     if table_format not in FORMATS:
         raise unknown_name("format", table_format, FORMATS)
-    papers, packaged, sections = load_papers(paper), None if results else _packaged_if_none_stored(), []
-    archive = Archive(Store(packaged or _folder(results or DEFAULT_RESULTS)))
+    papers, sections = load_papers(paper), []
+    if not results and not Path(DEFAULT_RESULTS, ENTRIES).is_dir():
+        say(f"{DEFAULT_RESULTS} has no results of the papers, so these are the ones that come with rvbench.")
+        if not (results := in_clone("results")):
+            is_whole = not (table or n or settings or output)
+            return _packaged_reports(papers, profile, table_format, is_whole=is_whole)
+    archive = Archive(Store(_folder(results or DEFAULT_RESULTS)))
     chosen, reports = chosen_exhibits(papers, table, ()), []
     for each in papers:
         if exhibits := [exhibit for owner, exhibit in chosen if owner is each]:
@@ -103,9 +109,18 @@ def _folder(results: Location) -> Path:
     return folder
 
 
-def _packaged_if_none_stored() -> Path | None:
-    packaged = find_spec("rvbench.results")
-    if Path(DEFAULT_RESULTS, ENTRIES).is_dir() or not (packaged and packaged.submodule_search_locations):
-        return None
-    say(f"{DEFAULT_RESULTS} has no results of the papers, so these are the ones that come with rvbench.")
-    return Path(next(iter(packaged.submodule_search_locations)))
+def _packaged_reports(papers: Sequence[Paper], profile: str | None, table_format: str, *, is_whole: bool) -> str:
+    """Without a clone there are no records, but only the reports that were made of them."""
+    folder, texts = files("rvbench.results") / "reports", []
+    for paper in papers:
+        name = f"{paper.name}.{FORMATS[table_format]}"
+        profiles = [each for each in ("gpu", "medium", "small") if (folder / each / name).is_file()]
+        if not is_whole or profile not in (None, *profiles):
+            raise UserError(
+                f"The package has only the whole reports of {paper.name} at {', '.join(profiles)}. For anything else, "
+                "give --results a store, such as the folder results in a clone of rvbench."
+            )
+        texts.append((folder / (profile or profiles[0]) / name).read_text(encoding="utf-8").rstrip("\n"))
+    if table_format == "csv":  # one header
+        return "\n".join([texts[0], *(text.partition("\n")[2] for text in texts[1:])])
+    return "\n\n".join(texts)

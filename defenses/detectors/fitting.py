@@ -61,7 +61,7 @@ class DetectorRecipe(recipes.BaseRecipe[GuardedClassifier]):
 
     @property
     def shipped_path(self) -> Path:
-        return recipes.SHIPPED / "detectors" / self.cached_path.name
+        return recipes.shipped_file(f"detectors/{self.cached_path.name}")
 
     def load(self, path: Path) -> GuardedClassifier:
         tensors, _ = read_weights(path)
