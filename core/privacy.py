@@ -10,18 +10,24 @@ _CHARACTER = r"""[^\s/\\'",;<>|]"""
 _FOLDER = rf"(?:{_CHARACTER}+|[\w-]+(?: [\w()-]+)? [^\W\d][\w()-]*)"  # such as My Drive, but not the "at 8" of 8/255
 _START = rf"(?:(?:file://)?/(?={_FOLDER}/)|(?:~[\w.-]*|\.\.)[/\\]|[A-Za-z]:[/\\]+)"
 _PATH = re.compile(rf"(?<![\w./\\)\]<]){_START}(?P<rest>(?:{_FOLDER}[/\\]+)*{_CHARACTER}*)(?<![.:)\]`])")
+_RELATIVE_PATH = re.compile(r"""(?<![^\s'"`(\[=,:])(?P<rest>(?:[\w.@+-]+[/\\])+[\w.@+-]+)(?<!\.)""")
 
 
 def without_paths(value: Any) -> Any:
-    """Text, or JSON with text in it, in which a path that may leave the working folder is cut to .../NAME."""
+    """Text, or JSON with text in it, in which a path is cut to .../NAME if it may leave the folder or names a user."""
     if isinstance(value, str | os.PathLike):
         text = str(os.fspath(value))
-        return _PATH.sub(_last_part, text) if "/" in text or "\\" in text else text
+        has_paths = "/" in text or "\\" in text
+        return _RELATIVE_PATH.sub(_unless_public, _PATH.sub(_last_part, text)) if has_paths else text
     if isinstance(value, dict):
         return {key: without_paths(each) for key, each in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(without_paths, value))
     return value
+
+
+def is_cut(value: Any) -> bool:
+    return isinstance(value, str) and "..." in value
 
 
 def public_parts(parts: Sequence[str]) -> Sequence[str]:
@@ -33,6 +39,11 @@ def public_parts(parts: Sequence[str]) -> Sequence[str]:
         if is_home or any(re.search(pattern, parts[place]) for pattern in patterns):
             return parts[place + 1 :]
     return parts
+
+
+def _unless_public(match: re.Match[str]) -> str:
+    parts = re.split(r"[/\\]", match[0])
+    return match[0] if public_parts(parts) == parts else _last_part(match)
 
 
 def _last_part(match: re.Match[str]) -> str:

@@ -55,7 +55,7 @@ class Defense(Method):
         """The untrained model."""
         raise NotImplementedError
 
-    def stages(self, model: nn.Module, workshop: TrainingContext) -> list[Stage]:
+    def stages(self, model: nn.Module, context: TrainingContext) -> list[Stage]:
         raise NotImplementedError
 
     def gains_from_cpu_bfloat16(self) -> bool:
@@ -106,7 +106,7 @@ class LossDefense(Defense):
     def validate(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         return accuracy(model)(x, y)
 
-    def descent(self) -> OptimizerConfig:
+    def optimizer_config(self) -> OptimizerConfig:
         return OptimizerConfig(
             optimizer=self.optimizer,
             lr=self.lr,
@@ -124,13 +124,13 @@ class LossDefense(Defense):
             loss=lambda batch: self.loss(model, batch),
             epochs=self.epochs,
             batch_size=self.batch_size,
-            descent=self.descent(),
+            optimizer_config=self.optimizer_config(),
             validate=lambda x, y: self.validate(model, x, y),
             keep_best=self.keep_best,
             replayable=self.replayable,
         )
 
-    def stages(self, model: nn.Module, workshop: TrainingContext) -> list[Stage]:
+    def stages(self, model: nn.Module, context: TrainingContext) -> list[Stage]:
         return [self.stage(model)]
 
     def gains_from_cpu_bfloat16(self) -> bool:

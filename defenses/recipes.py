@@ -2,7 +2,7 @@
 
 import copy
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from importlib.metadata import version
@@ -19,6 +19,7 @@ from rvbench.core.errors import UserError
 from rvbench.core.files import cache_folder, in_clone
 from rvbench.core.keys import digest
 from rvbench.core.method import Method
+from rvbench.core.privacy import is_cut, without_paths
 from rvbench.core.progress import say, warn
 from rvbench.core.seeds import seeded
 from rvbench.defenses.base import Defense, defenses
@@ -132,7 +133,7 @@ class Recipe(BaseRecipe[Trained]):
         return self.trainer_of(self.defense, device)
 
     def load(self, path: Path) -> Trained:
-        return load(path)
+        return load(path, self.defense.settings())
 
     def make(self, device: torch.device) -> Trained:
         self.say_why_not_cached(self.defense)
@@ -147,7 +148,7 @@ class Recipe(BaseRecipe[Trained]):
             **self.test_accuracy(model),
         }
         self.write(model, description)
-        return load(self.cached_path)
+        return self.load(self.cached_path)
 
 
 def shipped_file(name: str) -> Path:
@@ -169,14 +170,28 @@ def weight_settings(method: Method) -> dict[str, Any]:
     return {name: value for name, value in changed.items() if name not in method.ignored_by_weights}
 
 
-def load(path: Path) -> Trained:
-    """A defense from its weight file, which names the method and its settings."""
+def load(path: Path, given: Mapping[str, Any] | None = None) -> Trained:
+    """A defense from its weight file, which names the method and its settings.
+
+    A file may be shared, so the paths among its settings are cut. The `given` settings can make those whole again.
+    """
     tensors, description = read_weights(path)
     if "detector" in description:
         raise UserError(f"{path} holds the detector {description['detector']}, not a defense. See `rvbench detect`.")
-    defense = defenses[description["defense"]](**description["settings"])
-    with seeded("load"):  # building draws initial weights, which must not disturb the caller's generator
-        model = defense.build(Task(**description["task"]))
+    stored = description["settings"]
+    cut = [name for name, value in stored.items() if is_cut(value)]
+    whole = {name: given[name] for name in cut if given and without_paths(given.get(name)) == stored[name]}
+    try:
+        defense = defenses[description["defense"]](**stored | whole)
+        with seeded("load"):  # building draws initial weights, which must not disturb the caller's generator
+            model = defense.build(Task(**description["task"]))
+    except Exception as error:  # a plug-in can raise anything
+        if not (lost := [name for name in cut if name not in whole]):
+            raise
+        raise UserError(
+            f"{description['defense']} cannot be built ({error}). {path} keeps only the end of the path in its setting "
+            f"{lost[0]}, so give all of it with --set {lost[0]}=PATH."
+        ) from error
     try:
         model.load_state_dict(tensors)
     except RuntimeError as error:

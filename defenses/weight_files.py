@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rvbench.core.errors import UserError
 from rvbench.core.files import atomic_write
 from rvbench.core.fingerprint import tensor_digest
+from rvbench.core.privacy import without_paths
 
 WEIGHTS_VERSION = 1
 
@@ -21,7 +22,7 @@ def _checksum(tensors: dict[str, Tensor]) -> str:
 
 def write_weights(path: Path, model: nn.Module, description: dict[str, Any]) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in model.state_dict().items()}
-    header = {"version": WEIGHTS_VERSION, "sha256": _checksum(tensors), **description}
+    header = {"version": WEIGHTS_VERSION, "sha256": _checksum(tensors), **without_paths(description)}
     with atomic_write(path) as file:
         file.write(save(tensors, {"rvbench": json.dumps(header)}))
 

@@ -1,12 +1,13 @@
 """No output may replace an input of its command, even where rvbench wrote that input."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rvbench.catalogue.setup import Setup
 from rvbench.core.errors import UserError
 from rvbench.core.outputs import destination
+from rvbench.data import listed_files
 from rvbench.data.folders import TEST_NAMES, TRAIN_NAMES
 
 
@@ -19,8 +20,9 @@ def require_no_input(outputs: Iterable[Path], inputs: Iterable[object]) -> None:
             raise UserError(f"{output} is an input of this command, and would be lost. Give the output another name.")
 
 
-def named_inputs(setup: Setup) -> list[object]:
-    return [setup.dataset, setup.classes, *setup.weight_files(), *setup.model_args.values(), *setup.settings.values()]
+def named_inputs(setup: Setup) -> Iterator[object]:
+    yield from (setup.dataset, setup.classes, *setup.weight_files(), *setup.model_args.values())
+    yield from (*setup.settings.values(), *listed_files(setup.dataset, setup.data_dir))
 
 
 def require_outside_classes(pictures: Iterable[Path], setup: Setup) -> None:

@@ -165,9 +165,10 @@ def trained_defense(
         return named_defense(
             recipes.obtain(recipe_for(name, dataset, profile, settings), device, train=train), dataset, profile
         )
-    if settings:
-        raise UserError(f"{weights} fixes the settings of {name}; leave out --set {next(iter(settings))}.")
-    trained = recipes.load(weights)
+    trained = recipes.load(weights, settings)
+    stored, used = trained.description["settings"], trained.defense.settings()
+    if fixed := [key for key in settings if stored.get(key) == used.get(key)]:  # only a cut path may be given
+        raise UserError(f"{weights} fixes the settings of {name}; leave out --set {fixed[0]}.")
     if trained.description["defense"] != name:
         raise UserError(f"{weights} holds the defense {trained.description['defense']}, not {name}.")
     return named_defense(trained, dataset, profile)

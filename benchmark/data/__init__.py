@@ -1,7 +1,7 @@
 """Test and training images."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,9 @@ from rvbench.data.items import folder_labels, item_images, split_item
 from rvbench.data.npz import open_npz
 from rvbench.data.tiny_imagenet import open_tiny_imagenet
 
-__all__ = ["Dataset", "Images", "as_dataset", "as_images", "datasets", "open_dataset"]
+__all__ = ["Dataset", "Images", "as_dataset", "as_images", "datasets", "listed_files", "open_dataset"]
+
+LISTS = (".csv", ".tsv", ".txt")
 
 
 def open_dataset(source: str, data_dir: Path | None = None, resize: str | int | Preprocessing | None = None) -> Dataset:
@@ -36,7 +38,7 @@ def open_dataset(source: str, data_dir: Path | None = None, resize: str | int | 
         raise UserError(f"There is no file or folder {path}. Give a path, or one of {', '.join(datasets.names())}.")
     elif (path / "val" / "val_annotations.txt").is_file() and (path / "wnids.txt").is_file():
         dataset = open_tiny_imagenet(path)
-    elif path.is_dir() or suffix in (".csv", ".tsv", ".txt"):
+    elif path.is_dir() or suffix in LISTS:
         name = (path.resolve().name if path.is_dir() else path.stem) + (f" at {scaling}" if scaling else "")
         if not path.is_dir() and (listed := as_file_list(path, read_text(path))):
             return open_listed(listed, data_dir, name, scaling)
@@ -63,6 +65,12 @@ def as_dataset(
     if resize is not None:
         raise UserError("--resize is for the path of class folders or a CSV. Resize these images before giving them.")
     return Dataset("data", lambda: as_images(data, n), **numbering_of(folder_labels(data)))
+
+
+def listed_files(data: Any, data_dir: str | os.PathLike[str] | None = None) -> Sequence[Path]:
+    """The image files that `data` names, if it is the path of a CSV or of a list."""
+    is_a_list = isinstance(data, str | os.PathLike) and Path(data).suffix.lower() in LISTS
+    return as_dataset(data, data_dir=data_dir).listed if is_a_list else ()
 
 
 def as_images(data: Any, n: int | None = None) -> Images:

@@ -71,7 +71,7 @@ def open_csv(file: Path, name: str, resize: Scaling | None) -> Dataset:
     if is_class_number(rows[0].label):  # any names beside the numbers were not sorted to get them
         about |= {"named_classes": 0, "numbering": "", "guessed": False}
     about["doubt"] = _doubt(rows)
-    return own_dataset(name, partial(load, test), load_train, source=source, **about)
+    return own_dataset(name, partial(load, test), load_train, source=source, listed=[row.path for row in rows], **about)
 
 
 def _doubt(rows: list[Row]) -> str:

@@ -56,6 +56,7 @@ def open_folders(root: Path, name: str, resize: Scaling | None, listed: FileList
             "The numbers in their names are the labels. torchvision's ImageFolder would number them otherwise; for a "
             "model trained with it, give --classes FILE with the names in its order."
         )
+    about["listed"] = [test / line for line in listed.lines.values()] if listed else []
     about["adversarial"] = is_example(next(_pictures(test)))
 
     def load(folder: Path) -> Images:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -158,6 +158,7 @@ class Dataset:
     doubt: str = ""  # why the labels are a guess, unless a list of classes has all their names
     guessed: bool = False  # the labels come from names, by a convention that the model's training need not have kept
     adversarial: bool = False  # the images are examples that rvbench saved
+    listed: Sequence[Path] = ()  # the files that a CSV or a list names, for training too
 
     @cached_property
     def test(self) -> Images:

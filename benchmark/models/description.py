@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from rvbench.core.code_digest import Walk, names_in, own_packages, with_inner
 from rvbench.core.keys import digest
+from rvbench.core.uncompiled import without_compilation
 from rvbench.models.exported import Portable
 from rvbench.models.named import FunctionModel, tensors_of
-from rvbench.models.uncompiled import without_compilation
 
 # Their version stands for their code, which leads to caches and registries that change as they run.
 _KNOWN_BY_VERSION = {"torchvision", "timm", "transformers"}

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from rvbench.core.code_digest import closure_of, is_library, names_in
 from rvbench.core.errors import Finding, UserError
+from rvbench.core.uncompiled import unwrapped
 from rvbench.models.exported import Exported, Portable, is_exported
-from rvbench.models.uncompiled import unwrapped
 from rvbench.records.schema import Training
 
 

@@ -10,8 +10,8 @@ from torch.nn.parameter import is_lazy
 
 from rvbench.core.errors import UserError
 from rvbench.core.model import eval_mode, frozen
+from rvbench.core.uncompiled import uncompiled
 from rvbench.models.tracebacks import describe_error
-from rvbench.models.uncompiled import uncompiled
 
 Place = tuple[nn.Module, str]
 

@@ -60,7 +60,7 @@ class EnsembleAdversarialTraining(AdversarialTraining):
             loss=lambda batch: functional.cross_entropy(source(batch.x), batch.y),
             epochs=self.source_epochs,
             batch_size=self.batch_size,
-            descent=self.descent(),
+            optimizer_config=self.optimizer_config(),
             validate=accuracy(source),
         )
 

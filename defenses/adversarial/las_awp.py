@@ -108,5 +108,5 @@ class LearnedStrategyTraining(AdversarialTraining):
         perturbed_loss(trial, x_adv, criterion, self.gamma).backward()
         if self.clip_norm:
             nn.utils.clip_grad_norm_(trial.parameters(), self.clip_norm)
-        replace(self.descent(), lr=batch.lr).build(list(trial.parameters())).step()
+        replace(self.optimizer_config(), lr=batch.lr).build(list(trial.parameters())).step()
         return trial.eval().requires_grad_(False)

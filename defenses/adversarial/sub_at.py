@@ -95,7 +95,7 @@ class SubspaceTraining(AdversarialTraining):
             loss=lambda batch: adversarial_loss(model, batch, attack, threat),
             epochs=self.subspace_epochs,
             # Weight decay or Adam's scaling would leave the subspace; momentum and clipping do not.
-            descent=OptimizerConfig(optimizer="sgd", lr=self.subspace_lr, clip_norm=self.clip_norm),
+            optimizer_config=OptimizerConfig(optimizer="sgd", lr=self.subspace_lr, clip_norm=self.clip_norm),
             setup=fit_and_rewind,
             before_step=project_gradient,
         )

@@ -108,7 +108,7 @@ class GAT(TrainedDetector):
 
     def stages(self, model: nn.Module, context: TrainingContext) -> list[Stage]:
         assert isinstance(model, ClassScorer)
-        descent = OptimizerConfig(
+        optimizer_config = OptimizerConfig(
             optimizer=self.detector_optimizer,
             lr=self.detector_lr,
             weight_decay=self.detector_weight_decay,
@@ -120,7 +120,7 @@ class GAT(TrainedDetector):
             loss=lambda batch: self.loss(model, batch.x, batch.y),
             epochs=self.detector_epochs,
             batch_size=self.detector_batch_size,
-            descent=descent,
+            optimizer_config=optimizer_config,
             # Recorded only: the held-out images set the threshold, so they must not choose an epoch.
             validate=lambda x, y: self.losses(model, x, y)[0] < functional.softplus(x.new_zeros(())),
         )

@@ -67,8 +67,8 @@ class TRS(EnsembleDefense):
         super().__post_init__()
         parse_eps(self.first_eps, "linf")
 
-    def descent(self) -> OptimizerConfig:
-        return replace(super().descent(), drops=(1 / 3, 2 / 3))
+    def optimizer_config(self) -> OptimizerConfig:
+        return replace(super().optimizer_config(), drops=(1 / 3, 2 / 3))
 
     def stage(self, model: nn.Module) -> Stage:
         return replace(super().stage(model), divisible=False)

@@ -79,7 +79,7 @@ class GuidedDetection(Defense):
             whiten=self.whiten,
         )
 
-    def descent(self, base_lr: float, warmup: float) -> OptimizerConfig:
+    def optimizer_config(self, base_lr: float, warmup: float) -> OptimizerConfig:
         lr = base_lr * self.batch_size / 256
         return OptimizerConfig(
             optimizer="adamw", lr=lr, weight_decay=self.weight_decay, schedule="cosine", warmup=warmup
@@ -116,7 +116,7 @@ class GuidedDetection(Defense):
                 loss=lambda batch: functional.cross_entropy(guide(batch.x), batch.y),
                 epochs=self.guide_epochs,
                 batch_size=self.batch_size,
-                descent=self.descent(self.guide_lr, warmup=0.05),
+                optimizer_config=self.optimizer_config(self.guide_lr, warmup=0.05),
                 validate=accuracy(guide),
                 replayable=self.replayable,
             ),
@@ -126,7 +126,7 @@ class GuidedDetection(Defense):
                 loss=lambda batch: self.detector_loss(detector, guide, self.detector_pairs(guide, batch.x, batch.y)),
                 epochs=self.detector_epochs,
                 batch_size=self.batch_size,
-                descent=self.descent(self.detector_lr, warmup=0.05),
+                optimizer_config=self.optimizer_config(self.detector_lr, warmup=0.05),
                 validate=detection_accuracy,
                 replayable=self.replayable,
             ),

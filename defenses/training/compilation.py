@@ -37,18 +37,6 @@ def compiled_blocks(modules: nn.Module, trial: Callable[[], object], backend: st
             _restore(blocks)
 
 
-@contextmanager
-def uncompiled(modules: nn.Module) -> Iterator[None]:
-    """For validation, whose few passes would each be compiled anew, for their own mode, type and shape."""
-    compiled = {layer: layer._compiled_call_impl for layer in modules.modules() if layer._compiled_call_impl}
-    _restore(list(compiled))
-    try:
-        yield
-    finally:
-        for layer, call in compiled.items():
-            layer._compiled_call_impl = call
-
-
 def _survives(modules: nn.Module, trial: Callable[[], object]) -> bool:
     before = copy.deepcopy(modules.state_dict())
     try:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rvbench.core.model import as_logits, eval_mode
 from rvbench.core.seeds import seeded
-from rvbench.defenses.training.compilation import uncompiled
+from rvbench.core.uncompiled import uncompiled
 from rvbench.defenses.training.data import Split
 
 _BATCH = 250
@@ -40,7 +40,7 @@ class HeldOut:
             eval_mode(self.model),
             eval_mode(self.trains),
             torch.no_grad(),
-            uncompiled(self.model),
+            uncompiled(self.model),  # these few passes would each be compiled anew, for their mode, type and shape
         ):
             yield
 

@@ -46,7 +46,7 @@ class Stage:
     loss: Callable[[Batch], Tensor]
     epochs: int
     batch_size: int
-    descent: OptimizerConfig
+    optimizer_config: OptimizerConfig
     validate: Callable[[Tensor, Tensor], Tensor] | None = None  # validation images to scores; higher is better
     report: Callable[[Tensor, Tensor], dict[str, Tensor]] | None = None  # likewise, by name, after the last epoch
     keep_best: bool = False  # end with the weights of the best validated epoch instead of the last

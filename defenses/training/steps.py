@@ -33,7 +33,7 @@ class Steps:
         self._taken += 1
         has_hooks = hooks and (stage.before_step or stage.after_step) and step + 1 == trainer.steps_of(stage)
         if self.replayed and not has_hooks:
-            return self.replayed(rows, stage.descent.rate(trainer.progress(stage, epoch, step)))
+            return self.replayed(rows, stage.optimizer_config.rate(trainer.progress(stage, epoch, step)))
         return self._step(trainer.batch(stage, rows, epoch, step), hooks=hooks)
 
     def _step(self, batch: Batch, *, hooks: bool) -> Logged:

@@ -138,12 +138,12 @@ class Trainer:
         """Set modes and frozen parts for `stage`, and make its optimiser."""
         self.model.eval().requires_grad_(False)
         stage.trains.train().requires_grad_(True)
-        return stage.descent.build(list(stage.trains.parameters()))
+        return stage.optimizer_config.build(list(stage.trains.parameters()))
 
     def batch(self, stage: Stage, rows: Tensor, epoch: int, step: int) -> Batch:
         x, y = self.context.training[rows]
         x, progress = augment(x, self.defense.shift, self.defense.flip), self.progress(stage, epoch, step)
-        return Batch(x, y, epoch, step, self.steps_of(stage), progress, stage.descent.rate(progress))
+        return Batch(x, y, epoch, step, self.steps_of(stage), progress, stage.optimizer_config.rate(progress))
 
     def progress(self, stage: Stage, epoch: int, step: int) -> float:
         steps = self.steps_of(stage)
@@ -157,8 +157,8 @@ class Trainer:
         loss.backward()
         if hooks and stage.before_step:
             stage.before_step(batch)
-        if stage.descent.clip_norm:
-            nn.utils.clip_grad_norm_(stage.trains.parameters(), stage.descent.clip_norm)
+        if stage.optimizer_config.clip_norm:
+            nn.utils.clip_grad_norm_(stage.trains.parameters(), stage.optimizer_config.clip_norm)
         optimizer.step()
         if hooks and stage.after_step:
             stage.after_step(batch)

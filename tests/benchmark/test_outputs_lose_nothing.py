@@ -92,6 +92,15 @@ def test_examples_that_a_list_names_are_inputs(photos):
             run(dataset=dataset, eight_bit=True, save_adv="out")
 
 
+@pytest.mark.parametrize("command", ["run", "audit", "certify", "distances", "transfer"])
+def test_no_plot_replaces_an_image_that_a_csv_lists_even_for_training(command, photos):
+    Path("list.csv").write_text(f"path,label,split\nown.png,0,train\n{min(Path(photos).glob('*/*'))},0,test")
+    with write_output(Path("own.png")) as file:
+        file.write(b"an earlier output")
+    models = ["--model", "helpers:Linear"] * (2 if command == "transfer" else 1)
+    assert "is an input" in refusal(command, *models, "--dataset", "list.csv", "--plot", "own.png")
+
+
 @pytest.mark.parametrize("output", [{"show": "photos/0/new.png"}, {"save_adv": "photos/adv", "eight_bit": True}])
 def test_no_picture_joins_the_dataset(photos, output):
     with pytest.raises(rvbench.UserError, match="outside that folder"):

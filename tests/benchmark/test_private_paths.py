@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from paper_stores import fill, first_right
+from torch import nn
 
 import rvbench
 from helpers import linear_problem
 from rvbench.core.privacy import without_paths
+from rvbench.defenses import defenses
 from rvbench.models.names import model_name
 from rvbench.papers import results as paper_results
 from rvbench.records import store
@@ -35,6 +37,8 @@ def published(*folders):
         (r"C:\Users\Alice Smith\x.pt", ".../x.pt"),
         ("file:///home/alice/x.pt", ".../x.pt"),
         ("hf:/home/alice/vit", "hf:.../vit"),
+        ("net(init=home/alice/a.pt, root=./runs/Carol_2/b)", "net(init=.../a.pt, root=.../b)"),
+        (r"It is in 'runs\carol\a.pt' and in data/carol.", "It is in '.../a.pt' and in ...."),
     ],
 )
 def test_a_path_is_cut_to_its_last_part(text, public, monkeypatch):
@@ -42,8 +46,11 @@ def test_a_path_is_cut_to_its_last_part(text, public, monkeypatch):
     assert without_paths({"a": [text]}) == {"a": [public]} and without_paths(public) == public
 
 
-@pytest.mark.parametrize("text", ["8/255", "hf:org/vit", "run1/best.pt", "https://a.org/b/c", "x /255, a/b", "a / b"])
-def test_other_text_stays(text):
+@pytest.mark.parametrize(
+    "text", ["8/255", "hf:org/vit", "run1/best.pt", "https://a.org/b/c", "x /255, a/b", "a / b", "carols/a"]
+)
+def test_other_text_stays(text, monkeypatch):
+    monkeypatch.setenv("USER", "carol")
     assert without_paths(text) == text
 
 
@@ -80,6 +87,41 @@ def test_records_and_the_page_have_no_path(tmp_path):
     assert first[0]["defense"] == "net:build(best.pt, init=.../a.pt)" and again[0]["cached"]
     assert ".../net.py.missing" in published("site")
     assert "alice" not in published("store", "site") + json.dumps([first, again])
+
+
+class Widened(rvbench.LossDefense):
+    width_file: str = ""
+
+    def build(self, task):
+        width = int(Path(self.width_file).read_text())
+        return nn.Sequential(nn.Flatten(), nn.Linear(36, width), nn.Linear(width, task.classes))
+
+
+def test_a_weight_file_has_no_path_and_loads_where_its_defense_needs_one(tmp_path, monkeypatch):
+    monkeypatch.setitem(defenses._entries, "widened", Widened)
+    (home := tmp_path / "home" / "alice").mkdir(parents=True)
+    (home / "width.txt").write_text("3")
+    flags, settings = {"dataset": linear_problem(2)[1:], "profile": "quick"}, {"width_file": str(home / "width.txt")}
+    (trained,) = rvbench.train("widened", settings=settings | {"epochs": 1}, **flags)
+    assert b"alice" not in Path(trained["weights"]).read_bytes()
+    cached = rvbench.load_defense("widened", settings=settings | {"epochs": 1}, no_train=True, **flags)
+    flags["weights"] = trained["weights"]
+    with pytest.raises(rvbench.UserError, match="width_file"):
+        rvbench.load_defense("widened", **flags)
+    assert torch.equal(rvbench.load_defense("widened", settings=settings, **flags)(X), cached(X))
+    with pytest.raises(rvbench.UserError, match="fixes the settings"):
+        rvbench.load_defense("widened", settings=settings | {"epochs": 2}, **flags)
+
+
+def test_choosing_one_of_two_sets_of_weights_leaks_nothing(tmp_path):
+    (home := tmp_path / "home" / "alice").mkdir(parents=True)
+    torch.save({"state_dict": MODEL.state_dict(), "state_dict_ema": MODEL.state_dict()}, home / "best.pt")
+    flags = {"model": "helpers:Linear", "model_args": {"classes": 2}, "dataset": (X, Y), "results": "store"}
+    with pytest.raises(rvbench.UserError, match=r"best\.pt:state_dict_ema"):
+        rvbench.run(attack="fgsm", weights=home / "best.pt", **flags)
+    rvbench.run(attack="fgsm", weights=f"{home}/best.pt:state_dict_ema", **flags)
+    rvbench.leaderboard("store", html="site")
+    assert "best.pt:state_dict_ema" in published("site") and "alice" not in published("store", "site")
 
 
 @pytest.mark.parametrize("is_older", [False, True])

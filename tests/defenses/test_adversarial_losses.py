@@ -80,8 +80,8 @@ def test_fat_takes_one_gradient_and_leaves_the_known_share_on_the_boundary(setti
 
 
 def test_fat_learning_rate_is_a_triangle():
-    descent = defenses["fat"](lr=0.2).descent()
-    assert [descent.rate(at) for at in (0, 0.25, 0.5, 0.75, 1)] == pytest.approx([0, 0.1, 0.2, 0.1, 0])
+    optimizer_config = defenses["fat"](lr=0.2).optimizer_config()
+    assert [optimizer_config.rate(at) for at in (0, 0.25, 0.5, 0.75, 1)] == pytest.approx([0, 0.1, 0.2, 0.1, 0])
 
 
 def test_eat_draws_evenly_among_its_sources_and_attacks_their_own_predictions():

@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 from rvbench.core.fingerprint import tensor_digest
+from rvbench.core.uncompiled import uncompiled
 from rvbench.defenses.networks.resnet import ResidualBlock
-from rvbench.defenses.training.compilation import compiled_blocks, uncompiled
+from rvbench.defenses.training.compilation import compiled_blocks
 
 
 @pytest.mark.parametrize("has_compiler", [True, False])
