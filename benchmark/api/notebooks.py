@@ -1,7 +1,6 @@
 """Results as a notebook shows them."""
 
 from collections.abc import Mapping, Sequence
-from html import escape
 from typing import Any
 
 from rvbench.core.errors import Finding
@@ -11,11 +10,9 @@ class Records(list[Any]):
     """A list that is shown as the tables of its command."""
 
     def _repr_html_(self) -> str | None:
-        from rvbench.reports.display import tables_of
-        from rvbench.reports.remarks import remark_lines
+        from rvbench.reports.display import html_of
 
-        tables = tables_of(self)
-        return "".join(table.html() for table in tables) + _listed(remark_lines(self)) if tables else None
+        return html_of(self)
 
     def __reduce__(self) -> tuple:
         """It is saved as a plain list, so that the file opens without rvbench."""
@@ -23,11 +20,8 @@ class Records(list[Any]):
 
 
 def figures_html(figures: Mapping[str, str], warnings: Sequence[Finding]) -> str:
+    from rvbench.reports.display import html_list
     from rvbench.reports.tables import Table
 
     table = Table("With 95% intervals.", list(figures), [list(figures.values())])
-    return table.html() + _listed([f"Warning ({each.code}): {each.message}" for each in warnings])
-
-
-def _listed(lines: Sequence[str]) -> str:
-    return "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in lines) + "</ul>" if lines else ""
+    return table.html() + html_list([f"Warning ({each.code}): {each.message}" for each in warnings])

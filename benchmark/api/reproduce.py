@@ -5,7 +5,7 @@ from typing import Any, Literal, Unpack, cast, overload
 
 from rvbench.api.keywords import Location, public
 from rvbench.api.options import ReproduceOptions
-from rvbench.api.tables import DEFAULT_PROFILE, DEFAULT_RESULTS, require_room_for_report, write_report
+from rvbench.api.tables import DEFAULT_PROFILE, DEFAULT_RESULTS
 from rvbench.catalogue.setup import Setup, one_command
 from rvbench.core.errors import UserError
 from rvbench.core.keys import digest
@@ -16,6 +16,7 @@ from rvbench.papers.experiment import Exhibit, chosen_exhibits, load_papers
 from rvbench.papers.results import Archive, Results
 from rvbench.records.schema import PaperReport, PlannedJob
 from rvbench.records.store import Store
+from rvbench.reports.papers import require_room_for_report, write_report
 from rvbench.reproduction.dry_run import planned_records
 from rvbench.reproduction.paper_run import PaperRun
 from rvbench.reproduction.table_runner import TableRunner, grouped

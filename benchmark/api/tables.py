@@ -7,14 +7,12 @@ from typing import Any
 from rvbench.api.keywords import Location, public
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.files import in_clone
-from rvbench.core.outputs import require_replaceable, write_output
 from rvbench.core.privacy import without_paths
 from rvbench.core.progress import say
-from rvbench.papers.cells import Scale
-from rvbench.papers.experiment import Exhibit, Paper, chosen_exhibits, load_papers
+from rvbench.papers.experiment import Paper, chosen_exhibits, load_papers
 from rvbench.papers.results import ENTRIES, Archive, Results
 from rvbench.records.store import Store
-from rvbench.reports.papers import FORMATS, paper_sections, render
+from rvbench.reports.papers import FORMATS, paper_sections, render, require_room_for_report, write_report
 
 DEFAULT_RESULTS = "rvbench-results"
 DEFAULT_PROFILE = "small"
@@ -73,33 +71,6 @@ def stored_results(
     if others := [str(each) for each in stored if str(each) != str(scale)]:
         say(f"Showing {paper.name} at {scale}. With --profile, --n and --set there is also: {'; '.join(others)}.")
     return Results(archive, paper, scale)
-
-
-def require_room_for_report(paper: Paper, scale: Scale, folder: Path) -> None:
-    for path in [*_text_files(paper, folder), *_figure_files(paper, scale, folder)]:
-        require_replaceable(path)
-
-
-def write_report(results: Results, folder: Path) -> None:
-    """The tables in each format, and each figure that has results."""
-    from rvbench.reports.paper_figures import draw  # matplotlib takes a second
-
-    paper, sections = results.paper, paper_sections(results)
-    for path, table_format in _text_files(paper, folder).items():
-        with write_output(path) as file:
-            file.write(render(sections, table_format).encode() + b"\n")
-    for path, exhibit in _figure_files(paper, results.scale, folder).items():
-        if not draw(results, exhibit, path):
-            say(f"{paper.name} {exhibit.name} has not been run: {paper.command(exhibit, results.scale)}")
-
-
-def _text_files(paper: Paper, folder: Path) -> dict[Path, str]:
-    return {folder / f"{paper.name}.{suffix}": table_format for table_format, suffix in FORMATS.items()}
-
-
-def _figure_files(paper: Paper, scale: Scale, folder: Path) -> dict[Path, Exhibit]:
-    figures = (exhibit for exhibit in paper.exhibits.values() if not exhibit.is_table and exhibit.jobs(scale))
-    return {folder / f"{paper.name}-{exhibit.name.lower().replace(' ', '-')}.png": exhibit for exhibit in figures}
 
 
 def _folder(results: Location) -> Path:

@@ -105,14 +105,10 @@ def run_and_print(
 
 def print_tables(records: list[Any], table_format: str, *, success_rate: bool = False) -> None:
     """Of the remarks that follow them, only the warnings go into a LaTeX or CSV file too."""
-    from rvbench.reports.display import tables_of
-    from rvbench.reports.remarks import latex_warnings, remarks
+    from rvbench.reports.display import text_of
+    from rvbench.reports.remarks import remarks
 
-    tables = tables_of(records, table_format, success_rate=success_rate)
-    between = "\n\n\\medskip\n" if table_format == "latex" else "\n\n"
-    click.echo(between.join(table.render(table_format) for table in tables))
-    if table_format == "latex":
-        click.echo(latex_warnings(records), nl=False)
+    click.echo(text_of(records, table_format, success_rate=success_rate))
     click.echo(remarks(records), err=table_format != "markdown", nl=False)
 
 

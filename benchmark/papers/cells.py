@@ -78,6 +78,10 @@ class TableCell:
     spec: CellSpec
     planned: bool = True  # false where the profile leaves it out
 
+    @property
+    def method(self) -> str:
+        return self.row.partition(", seed ")[0]
+
 
 def by_threat(cells: Sequence[TableCell]) -> list[list[TableCell]]:
     """Groups of cells that differ only in their attack, and so share one worst case."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from rvbench.papers.cells import ATTACKED, TableCell, by_threat, worst_case_label
+from rvbench.papers.cells import ATTACKED, TableCell, by_threat
 from rvbench.papers.evidence import inactivity, measure_name, near_chance, seed_spread
-from rvbench.papers.experiment import Claim
+from rvbench.papers.experiment import Claim, Paper
 from rvbench.papers.results import Results, Value
 from rvbench.records.statistics import paired_difference
 
@@ -16,7 +16,8 @@ HOLDS, FAILS, UNDECIDED, NOT_TESTED, NOT_RUN = "holds", "fails", "undecided", "n
 
 CAVEAT = (
     "A verdict is about this scale alone: a small-scale result neither confirms nor refutes a full-scale one. "
-    "A claim is not tested if its models are near chance, or if its method is not shown to have been active. "
+    "A claim is not tested if its models are near chance, if its method is not shown to have been active, or if a "
+    "departure from the paper could explain the result. "
     "With one training seed, a difference must also exceed the spread between seeds."
 )
 
@@ -26,7 +27,7 @@ class Verdict:
     word: str
     difference: float | None = None  # of the comparison that is least in the claim's favour; above 0 favours it
     interval: tuple[float, float] | None = None
-    where: str = ""  # the column of that comparison
+    method: str = ""
     rival: str = ""
     measure: str = ""
     reason: str = ""  # why it is not tested or undecided, or how much of it has been run
@@ -36,13 +37,11 @@ class Verdict:
 class Comparison:
     """Each side has, for each training seed, the cells that give its figure."""
 
-    column: str
     first: Sequence[Sequence[TableCell]]
     second: Sequence[Sequence[TableCell]]
 
-    @property
-    def rival(self) -> str:
-        return self.second[0][0].row.removesuffix(", seed 0")
+    def names(self, paper: Paper) -> tuple[str, str]:
+        return paper.name_of(self.first[0][0]), paper.name_of(self.second[0][0])
 
 
 Compared = tuple[Comparison, list[tuple[Value, Value]]]  # with both sides' figures for each training seed
@@ -69,16 +68,11 @@ def verdict(results: Results, claim: Claim, *, worst: bool) -> Verdict:
     A rival that is near chance can only keep the claim from being tested: beating it shows nothing. Likewise, a claim
     can fail before all its comparisons have been run, but cannot get any other verdict.
     """
-    planned, compared = _comparisons(results, claim, worst), []
-    for each in planned:
-        values = [[_value(results, cells, worst) for cells in side] for side in (each.first, each.second)]
-        pairs = [(first, second) for first, second in zip(*values, strict=True) if first and second]
-        if len(pairs) == len(each.first):
-            compared.append((each, pairs))
+    planned, compared = _comparisons(results, claim, worst), compared_pairs(results, claim, worst=worst)
     if not compared:
         return Verdict(NOT_RUN)
     missing = len(planned) - len(compared)
-    found = _judged(results, claim, compared, missing)
+    found = _judged(results, claim, compared, missing, worst)
     if not missing:
         return found
     if found.word != FAILS:
@@ -86,7 +80,18 @@ def verdict(results: Results, claim: Claim, *, worst: bool) -> Verdict:
     return replace(found, reason=f"{len(compared)} of its {len(planned)} comparisons have been run")
 
 
-def _judged(results: Results, claim: Claim, compared: Sequence[Compared], missing: int) -> Verdict:
+def compared_pairs(results: Results, claim: Claim, *, worst: bool) -> list[Compared]:
+    """The comparisons that have been run."""
+    compared = []
+    for each in _comparisons(results, claim, worst):
+        values = [[_value(results, cells, worst) for cells in side] for side in (each.first, each.second)]
+        pairs = [(first, second) for first, second in zip(*values, strict=True) if first and second]
+        if len(pairs) == len(each.first):
+            compared.append((each, pairs))
+    return compared
+
+
+def _judged(results: Results, claim: Claim, compared: Sequence[Compared], missing: int, worst: bool) -> Verdict:
     rows = claimed_cells(results, claim)
     weak = {
         (cells[0].row, dataset): near_chance(results, [cell for cell in cells if cell.spec.dataset == dataset])
@@ -95,7 +100,8 @@ def _judged(results: Results, claim: Claim, compared: Sequence[Compared], missin
     }
 
     def weakness(each: Comparison) -> str:
-        return next(filter(None, (weak[cell.row, cell.spec.dataset] for cell, *_ in (*each.first, *each.second))), "")
+        reasons = [weak[cell.row, cell.spec.dataset] for cell, *_ in (*each.first, *each.second)]
+        return next(filter(None, [*reasons, results.confound(each.first[0])]), "")
 
     tested = [(each, pairs) for each, pairs in compared if not weakness(each)]
     too_weak = next(filter(None, (weakness(each) for each, _ in compared)), "")
@@ -103,11 +109,11 @@ def _judged(results: Results, claim: Claim, compared: Sequence[Compared], missin
     inactive = inactivity(results, claim, ours)
     if inactive or not tested:
         return Verdict(NOT_TESTED, reason="; ".join(filter(None, [too_weak, inactive])))
-    found = _decided(results, claim, tested, missing)
+    found = _decided(results, claim, tested, missing, worst)
     return Verdict(NOT_TESTED, reason=too_weak) if too_weak and found.word != FAILS else found
 
 
-def _decided(results: Results, claim: Claim, tested: Sequence[Compared], missing: int) -> Verdict:
+def _decided(results: Results, claim: Claim, tested: Sequence[Compared], missing: int, worst: bool) -> Verdict:
     defined = [
         (each, pairs)
         for each, pairs in tested
@@ -124,10 +130,10 @@ def _decided(results: Results, claim: Claim, tested: Sequence[Compared], missing
         in_favour = interval[0] > -claim.margin
         word, reason = FAILS if against else HOLDS if in_favour else UNDECIDED, ""
         if word != UNDECIDED and abs(mean + claim.margin) <= spreads[spec.kind]:
-            word, reason = UNDECIDED, f"one seed cannot decide within a spread of {100 * spreads[spec.kind]:.1f} points"
+            word, reason = UNDECIDED, f"another training seed could move it by {100 * spreads[spec.kind]:.1f} points"
         elif word == HOLDS and len(defined) < len(tested):
             word, reason = UNDECIDED, "another comparison is undefined"
-        found.append(Verdict(word, mean, interval, each.column, each.rival, measure_name(spec), reason))
+        found.append(Verdict(word, mean, interval, *each.names(results.paper), measure_name(spec, worst=worst), reason))
     return min(found, key=lambda each: ((FAILS, UNDECIDED, HOLDS).index(each.word), each.interval))
 
 
@@ -155,11 +161,10 @@ def _comparisons(results: Results, claim: Claim, worst: bool) -> list[Comparison
     """Those whose two sides the profile runs."""
     rows, seeds = [_grouped(cells, worst) for cells in claimed_cells(results, claim).values()], len(claim.first)
     comparisons = []
-    for index, group in enumerate(rows[0]):
-        is_worst = worst and group[0].spec.kind in ATTACKED
+    for index in range(len(rows[0])):
         first, *rivals = ([row[index] for row in rows[start : start + seeds]] for start in range(0, len(rows), seeds))
         comparisons += [
-            Comparison(worst_case_label(group) if is_worst else group[0].column, first, second)
+            Comparison(first, second)
             for second in rivals
             if all(any(cell.planned for cell in cells) for cells in (*first, *second))
         ]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from rvbench.core.radius import format_eps
 from rvbench.papers.cells import ALL_CLEAN, CellSpec, TableCell
 from rvbench.papers.experiment import Claim
 from rvbench.papers.results import Results
@@ -26,11 +27,12 @@ def near_chance(results: Results, cells: Sequence[TableCell]) -> str:
         chance, what = 0.5, "at best"
         accuracy = max(record["balanced_accuracy"] or chance for record in records)
     else:
-        chance, what = 1 / CLASSES.get(spec.dataset, 10), f"on clean {spec.dataset}"
+        chance, what = 1 / CLASSES.get(spec.dataset, 10), "on clean images"
         accuracy = max(max(record.get("member_clean_accuracy") or [record["clean_accuracy"]]) for record in records)
     if accuracy >= chance + LEAST_SKILL * (1 - chance):
         return ""
-    return f"the row '{cells[0].row}' is near chance ({accuracy:.1%} {what}, where guessing gives {chance:.1%})"
+    name = results.paper.name_of(cells[0])
+    return f"{name} is near chance ({accuracy:.1%} {what}, where guessing gives {chance:.1%})"
 
 
 def inactivity(results: Results, claim: Claim, cells: Sequence[TableCell]) -> str:
@@ -43,7 +45,9 @@ def inactivity(results: Results, claim: Claim, cells: Sequence[TableCell]) -> st
             if value is None:
                 unknown = "no stored evidence shows that the method was active"
             elif value < sign.at_least:
-                return f"the method was not active ({sign.text}: {value:.3f}, where {sign.at_least:g} is needed)"
+                which = " in every training" * (len(claim.first) > 1)
+                figure = f"the {sign.text} is {value:.3f}, where {sign.at_least:g} is needed"
+                return f"the method is not shown to have been active{which} ({figure})"
     return unknown
 
 
@@ -72,7 +76,11 @@ def seed_spread(results: Results, kind: str) -> float:
     return max(ranges, default=ASSUMED_SPREAD)
 
 
-def measure_name(spec: CellSpec) -> str:
+def measure_name(spec: CellSpec, *, worst: bool) -> str:
     """Named so that a higher figure is always the better one."""
-    names = {"robust": "robust accuracy", "transfer": "accuracy on other members' examples"}
-    return "clean accuracy" if spec.kind in ("clean", ALL_CLEAN) else names.get(spec.kind, "detection accuracy")
+    if spec.kind in ("clean", ALL_CLEAN):
+        return "clean accuracy"
+    names = {"robust": "accuracy", "transfer": "members' accuracy on each other's examples"}
+    attack = "AutoAttack" if spec.attack == "autoattack" else spec.attack.upper().replace("_", "-")
+    under = "all attacks" if worst else f"the attack {attack}"
+    return f"{names.get(spec.kind, 'detection accuracy')} under {under} at radius {format_eps(spec.eps)}"

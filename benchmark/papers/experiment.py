@@ -30,6 +30,7 @@ class Departure:
     profiles: Sequence[str]
     setting: str = ""  # a result that was measured with this setting off does not depart
     otherwise: str = ""  # stated beside such a result
+    confound: str = ""  # why it keeps a claim about robustness from being tested
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +112,7 @@ class Claim:
     margin: float = 0.0
     signs: Sequence[str] = ()  # of the paper's signs of activity, those that the models of `first` must show
     profiles: Sequence[str] = ()  # by default all that run its cells
+    is_main: bool = False  # the first such claim gives the paper's conclusion
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +136,18 @@ class Paper:
     signs: Mapping[str, Sign]
     plans: Mapping[str, Plan]
     departures: Sequence[Departure]
+    names: Mapping[str, str] = field(default_factory=dict)  # plain words for the paper's labels of rows
+
+    def name_of(self, cell: TableCell) -> str:
+        return self.names.get(cell.method, cell.method)
+
+    def legend(self, cells: Sequence[TableCell]) -> list[str]:
+        """A sentence for each label of a row that does not explain itself."""
+        names = {cell.method: self.name_of(cell) for cell in cells}
+        return [f"'{label}' is {name}." for label, name in names.items() if label.lower() not in name.lower()]
+
+    def picture_name(self, exhibit: Exhibit) -> str:
+        return f"{self.name}-{exhibit.name.lower().replace(' ', '-')}.png"
 
     def scale(self, profile: str, n: int | None = None, settings: Mapping[str, Any] | None = None) -> Scale:
         if profile not in self.images:

@@ -16,7 +16,7 @@ import numpy as np
 from rvbench.core.keys import digest
 from rvbench.core.privacy import without_paths
 from rvbench.papers.cells import ALL_CLEAN, CellSpec, Scale, TableCell, spaced_rows
-from rvbench.papers.experiment import Paper
+from rvbench.papers.experiment import Departure, Paper
 from rvbench.records.detection import DetectorScores
 from rvbench.records.outcomes import Outcomes, worst_case
 from rvbench.records.schema import Json, StoredRun
@@ -172,18 +172,26 @@ class Results:
         return _accuracy(outcomes.per_sample, [worst])
 
     def departures(self, cells: Sequence[TableCell]) -> list[str]:
-        """Stored results may be older than the profile's settings, so their own decide where there are any."""
         texts = []
         for each in self.paper.departures:
-            specs = [cell.spec for cell in cells if (cell.spec.detector or cell.spec.defense) in each.methods]
-            if self.scale.profile not in each.profiles or not specs or specs[0].kind == "size":
-                continue
-            used = [
-                record.get("provenance", {}).get("defense_settings") for record in filter(None, map(self.record, specs))
-            ]
-            departs = [not each.setting or bool((settings or {}).get(each.setting)) for settings in used] or [True]
+            departs = self._departs(each, cells)
             texts += [each.text] * any(departs) + [each.otherwise] * (not all(departs))
         return list(filter(None, texts))
+
+    def confound(self, cells: Sequence[TableCell]) -> str:
+        """Why the robust accuracy in these cells says nothing about the paper's method, or nothing if it does."""
+        attacked = [cell for cell in cells if cell.spec.kind == "robust"]
+        confounding = (each for each in self.paper.departures if each.confound and any(self._departs(each, attacked)))
+        return next((each.confound for each in confounding), "")
+
+    def _departs(self, departure: Departure, cells: Sequence[TableCell]) -> list[bool]:
+        """For each result that it may bear on. They may be older than the profile's settings, so their own decide."""
+        specs = [cell.spec for cell in cells if (cell.spec.detector or cell.spec.defense) in departure.methods]
+        if self.scale.profile not in departure.profiles or not specs or specs[0].kind == "size":
+            return []
+        records = filter(None, map(self.record, specs))
+        used = [record.get("provenance", {}).get("defense_settings") or {} for record in records]
+        return [not departure.setting or bool(settings.get(departure.setting)) for settings in used] or [True]
 
     def _on_fewer_images(self, run: Json, model_keys: Container[str]) -> list[Json]:
         """This scale's costly attacks on the same model and threat, whose images are among those of `run`."""

@@ -10,7 +10,7 @@ from rvbench.records.outcomes import Outcomes
 from rvbench.records.schema import Comparison, Json, RankedRow, Remark, StoredTransfer
 from rvbench.records.statistics import paired_difference
 from rvbench.records.summaries import attack_label, worst_case_run
-from rvbench.records.training import described, stored_training
+from rvbench.records.training import described
 from rvbench.records.transfers import between_members, per_image
 
 Names = tuple[str, str]
@@ -62,7 +62,7 @@ def _figures(kind: str, scores: Sequence[np.ndarray]) -> Json:
 
 
 def _unlike(pair: Sequence[Mapping[str, Any]], names: Names) -> list[Remark]:
-    one, other = (described(training) if (training := stored_training(each)) else {} for each in pair)
+    one, other = (described(each["training"]) if "training" in each else {} for each in pair)
     differences = [
         f"{names[0]} has {one[aspect]}; {names[1]} has {other[aspect]}."
         for aspect in one

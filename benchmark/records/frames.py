@@ -24,7 +24,11 @@ def to_frame(records: Iterable[Mapping[str, Any]]) -> "DataFrame":
         raise UserError(
             f"to_frame takes a list of records. The figures of a {type(records).__name__} are its attributes."
         )
-    return pandas.DataFrame([dict(_columns(public_fields(record))) for record in records])
+    return pandas.DataFrame([flat_fields(record) for record in records])
+
+
+def flat_fields(record: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(_columns(public_fields(record)))
 
 
 def _columns(record: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

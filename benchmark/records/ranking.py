@@ -4,13 +4,22 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rvbench.records.schema import LeaderboardRow, RankedRow, Remark, ShortDigests, StoredRun
+from rvbench.records.schema import LeaderboardRow, RankedRow, Remark, ShortDigests, StoredRun, Training
 from rvbench.records.summaries import attack_label, defense_label, labelled, worst_case_run
-from rvbench.records.training import stored_training
+from rvbench.records.upgrade import model_of
 
 # A figure from other attacks alone may be far too high, so it is ranked apart.
 STRONG_ATTACKS = {"cascade", "autoattack"}
-_THOROUGH = labelled("cascade", {"effort": "thorough"})  # any other change may have weakened the attack
+
+
+def weakening_changes(run: StoredRun) -> list[str]:
+    """The attack's changed settings that may have weakened it. `averaged` does nothing to a deterministic model."""
+    harmless = [("effort", "thorough"), *[("averaged", False)] * (run["outcomes"]["robust"]["draws"] == 1)]
+    return [name for name, value in run["attack_changes"].items() if (name, value) not in harmless]
+
+
+def _is_strong(run: StoredRun) -> bool:
+    return run["attack"] in STRONG_ATTACKS and not run["source"] and not weakening_changes(run)
 
 
 def _setting(run: StoredRun) -> tuple:
@@ -21,7 +30,7 @@ def ranked_rows(runs: Iterable[StoredRun]) -> list[RankedRow]:
     """One row for each model, image set and threat: the worst case over all its stored runs, whatever their seed."""
     boards: dict[tuple, dict[str, list[StoredRun]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        boards[_setting(run)][run["provenance"]["model_key"]].append(run)
+        boards[_setting(run)][model_of(run)].append(run)
     rows = []
     for setting in sorted(boards):
         board = [_row(each) for each in boards[setting].values()]
@@ -37,19 +46,23 @@ def short_digests(run: StoredRun) -> ShortDigests:
     return {"model": run["provenance"]["model_key"][:8], "images": run["provenance"]["data_sha256"][:8]}
 
 
+def _count(training: Training) -> int:
+    return training["parameters"] or 0
+
+
 def _row(runs: list[StoredRun]) -> RankedRow:
     runs.sort(key=lambda run: (run["seed"], attack_label(run)))
     by_attack: dict[str, float] = {}
     for run in runs:
         by_attack[attack_label(run)] = min(run["robust_accuracy"], by_attack.get(attack_label(run), 1.0))
     names = {name for run in runs for name in (defense_label(run), *run.get("asked_as", ()))}
-    training = stored_training(next((run for run in runs if "training" in run), runs[0]))
+    training = max((run["training"] for run in runs if "training" in run), key=_count, default=None)
     row: RankedRow = {
         **worst_case_run(runs),
         **short_digests(runs[0]),
         "attacks": by_attack,
         "other_names": sorted(names - {defense_label(runs[0])}),
-        "strong": bool(by_attack.keys() & {*STRONG_ATTACKS, _THOROUGH}),
+        "strong": any(map(_is_strong, runs)),
         "cached": True,
         "runs": runs,
         "rank": None,
@@ -59,7 +72,7 @@ def _row(runs: list[StoredRun]) -> RankedRow:
 
 def warnings_beside(record: Mapping[str, Any]) -> list[Remark]:
     """With the lack of a rank, for the formats that have no caption to explain it."""
-    message = "It has not faced cascade or autoattack directly and at its default settings, and may be far too high."
+    message = "It has not faced cascade or autoattack directly and at full strength here, and may be far too high."
     unranked: list[Remark] = [{"code": "unranked", "message": message}] if record.get("strong") is False else []
     return [*record.get("warnings", ()), *unranked]
 
@@ -70,5 +83,5 @@ def row_names(row: LeaderboardRow) -> set[str]:
     return {*names, row["model"], *(f"{name}@{row['model']}" for name in names)}
 
 
-def board_of(row: LeaderboardRow) -> tuple:
+def board_of(row: Mapping[str, Any]) -> tuple:
     return row["dataset"], row["n"], row["images"], row["norm"], row["eps"]

@@ -12,6 +12,7 @@ from rvbench.core.errors import UserError
 from rvbench.core.files import atomic_write
 from rvbench.core.privacy import without_paths
 from rvbench.core.progress import warn
+from rvbench.records.upgrade import upgraded
 
 STORE_VERSION = 1
 RESULT_KINDS = ("runs", "transfers", "detections", "targeted", "eight_bit", "certificates", "distances", "corruptions")
@@ -68,7 +69,7 @@ def _read(path: Path, remedy: str) -> Any:
         stored = json.loads(path.read_bytes())
         is_newer = stored["version"] > STORE_VERSION
         if not is_newer and stored["crc32"] == _checksum(stored["record"]):
-            return stored["record"]
+            return upgraded(path.parent.name, stored["record"])
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Make it readable, or remove it.") from None
     except (ValueError, KeyError, TypeError, RecursionError):

@@ -8,7 +8,7 @@ from rvbench.core.privacy import without_paths
 from rvbench.core.radius import format_eps
 from rvbench.records.masking_checks import findings_between
 from rvbench.records.outcomes import Outcomes, worst_case
-from rvbench.records.schema import Attacked, Effort, Json, ModelNames, Remark, Robust, StoredRun
+from rvbench.records.schema import Effort, Json, Remark, Robust, StoredRun
 from rvbench.records.statistics import accuracy_interval
 
 WORST_CASE = "worst_case"
@@ -91,11 +91,11 @@ def labelled(name: str, changes: Json) -> str:
     return f"{name} ({changes_label(changes)})" if changes else name
 
 
-def defense_label(record: ModelNames) -> str:
+def defense_label(record: Mapping[str, Any]) -> str:
     return record.get("name") or labelled(record["defense"], record["defense_changes"])
 
 
-def attack_label(record: Attacked) -> str:
+def attack_label(record: Mapping[str, Any]) -> str:
     label = labelled(record["attack"], record["attack_changes"])
     return f"{label} from {source}" if (source := record.get("source")) else label
 

@@ -1,8 +1,5 @@
 """What a reader must know of a trained model before comparing it with another."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from rvbench.core.radius import format_eps
 from rvbench.records.schema import Json, Training
 
@@ -17,12 +14,6 @@ def training_of(defense: str, settings: Json, parameters: int | None) -> Trainin
         "train_eps": settings.get("train_eps") if has_radius else None,
         "schedule": _schedule(settings),
     }
-
-
-def stored_training(record: Mapping[str, Any]) -> Training | None:
-    """None for a user's own model. An older record has only the settings, and so no count of parameters."""
-    settings = record["provenance"]["defense_settings"]
-    return record.get("training") or (training_of(record["defense"], settings, None) if settings else None)
 
 
 def described(training: Training) -> dict[str, str]:

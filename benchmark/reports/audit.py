@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from rvbench.records.schema import RunRecord
 from rvbench.records.summaries import WORST_CASE, defense_label
+from rvbench.reports import listings
+from rvbench.reports.labels import scale, threat_label
 from rvbench.reports.remarks import remarks
-from rvbench.reports.runs import run_table, scale, threat_label
 from rvbench.reports.tables import markdown_text, percent
 
 
@@ -22,5 +23,5 @@ def audit_reports(records: Sequence[RunRecord]) -> Iterator[str]:
         plain, worst = (percent(run["robust_accuracy"], run["ci95"]) for run in (pgd, record))
         heading = f"{defense_label(record)}, {threat_label(record)} ({scale(record)})"
         ending = f"{heading}: plain PGD {plain}, worst case {worst}"
-        yield f"{run_table(runs).render()}\n{remarks(runs)}\n{verdict}\n{markdown_text(ending)}"
+        yield f"{next(listings.runs(runs)).markdown()}\n{remarks(runs)}\n{verdict}\n{markdown_text(ending)}"
         runs = []

@@ -1,51 +1,69 @@
-"""Which tables show a list of records."""
+"""The records of a command in each format."""
 
-from collections.abc import Sequence
-from itertools import groupby
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from html import escape
+from typing import NamedTuple
 
-from rvbench.reports import classes, detection, leaderboard, measures, runs
-from rvbench.reports.dry_run import plan_table
-from rvbench.reports.tables import Table
-from rvbench.reports.transfers import transfer_tables
+from rvbench.core.radius import format_eps
+from rvbench.reports import by_radius, listings, transfers
+from rvbench.reports.labels import Record
+from rvbench.reports.latex import tabular
+from rvbench.reports.listings import Records
+from rvbench.reports.remarks import latex_warnings, remark_lines
+from rvbench.reports.spreadsheets import csv_of, csv_row
+from rvbench.reports.tables import Table, one_line
 
 
-def tables_of(records: Sequence[Any], table_format: str = "markdown", *, success_rate: bool = False) -> list[Table]:
-    """For the records of one command, which their fields tell apart. A CSV file holds one table."""
-    for_paper, is_csv = table_format == "latex", table_format == "csv"
-    match records[0] if records else {}:
-        case {"job": _}:
-            return [plan_table(records)]
-        case {"matrix": _}:
-            return transfer_tables(records, table_format, success_rate)
-        case {"detector": _}:
-            return detection.paper_detection_tables(records) if for_paper else [detection.detection_table(records)]
-        case {"rank": _} if is_csv:
-            return [leaderboard.flat_leaderboard(records)]
-        case {"rank": _}:
-            return (leaderboard.paper_leaderboard_tables if for_paper else leaderboard.leaderboard_tables)(records)
-        case {"first": _} if for_paper:
-            alike = groupby(records, lambda record: (record["measure"], record["dataset"], record["n"]))
-            return [leaderboard.paper_comparison_table(list(group)) for _, group in alike]
-        case {"first": _}:
-            groups = groupby(records, lambda record: is_csv or record["measure"])
-            return [leaderboard.comparison_table(list(group)) for _, group in groups]
-        case {"median": _}:
-            return [(measures.paper_distance_table if for_paper else measures.distance_table)(records)]
-        case {"corruption": _}:
-            return [measures.corruption_table(records)]
-        case {"weights": _}:
-            return [runs.training_table(records)]
-        case {"per_class": _} if for_paper:
-            return [runs.paper_run_table(records), classes.paper_class_table(records)]
-        case {"per_class": _}:
-            return [classes.class_table(records)] if is_csv else [runs.run_table(records), classes.class_table(records)]
-        case {"eps": _} if for_paper:
-            return [runs.paper_run_table(records)]
-        case {"target": _}:
-            return [runs.targeted_table(records)]
-        case {"attack": _}:
-            return [runs.run_table(records)]
-        case {"certified_accuracy": _}:
-            return [measures.certificate_table(records)]
-    return []
+class Kind(NamedTuple):
+    tables: Callable[[Records], Iterable[Table]]
+    for_paper: Callable[[Records], Iterable[Table]]
+    csv_records: Callable[[Records], Iterable[Record]] = iter
+
+
+def _with_curves(records: Records) -> Iterator[Record]:
+    for record in records:
+        curve = {f"robust_accuracy.{format_eps(point['eps'])}": point["robust_accuracy"] for point in record["curve"]}
+        scalars = {name: value for name, value in record.items() if name not in ("curve", "distance")}
+        yield scalars | {"not_found": record["distance"].count(None)} | curve
+
+
+def _kind(record: Record, success_rate: bool) -> Kind | None:
+    """The first of these fields that the record has says what it is."""
+    of_transfer = transfers.matrices, transfers.averages_and_matrices, transfers.by_pair
+    kinds = {
+        "job": Kind(listings.plan, listings.plan),
+        "weights": Kind(listings.trainings, by_radius.trainings),
+        "matrix": Kind(*(partial(each, success_rate=success_rate) for each in of_transfer)),  # type: ignore[arg-type]
+        "detector": Kind(listings.detections, by_radius.detections),
+        "median": Kind(listings.distances, by_radius.distances, _with_curves),
+        "corruption": Kind(listings.corruptions, listings.corruptions),
+        "first": Kind(listings.comparisons, by_radius.comparisons),
+        "rank": Kind(listings.leaderboard, by_radius.leaderboard),
+        "attack": Kind(listings.runs, by_radius.runs, lambda records: listings.by_class(records) or records),
+        "certified_accuracy": Kind(listings.certificates, by_radius.runs),
+    }
+    return next((kind for field, kind in kinds.items() if field in record), None)
+
+
+def text_of(records: Records, table_format: str, *, success_rate: bool = False) -> str:
+    """LaTeX and CSV have the warnings in them. A caption is a comment in LaTeX, for use in the user's own."""
+    if not records or not (kind := _kind(records[0], success_rate)):
+        return ""
+    if table_format == "csv":
+        return csv_of(list(map(csv_row, kind.csv_records(records))))
+    if table_format == "latex":
+        tables = (f"% {one_line(table.caption)}\n{tabular(table)}" for table in kind.for_paper(records))
+        return "\n\n\\medskip\n".join(tables) + latex_warnings(records)
+    return "\n\n".join(table.markdown() for table in kind.tables(records))
+
+
+def html_of(records: Records) -> str | None:
+    if not records or not (kind := _kind(records[0], success_rate=False)):
+        return None
+    return "".join(table.html() for table in kind.tables(records)) + html_list(remark_lines(records))
+
+
+def html_list(lines: Iterable[str]) -> str:
+    items = "".join(f"<li>{escape(line)}</li>" for line in lines)
+    return items and f"<ul>{items}</ul>"

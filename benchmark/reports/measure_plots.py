@@ -11,9 +11,8 @@ from rvbench.records.corruptions import MEAN
 from rvbench.records.distances import accuracy_curve, as_array
 from rvbench.records.schema import CertificateRecord, CorruptionRecord, DetectionRecord, DistanceRecord
 from rvbench.records.summaries import defense_label
-from rvbench.reports.detection import attacker_label, detector_label
+from rvbench.reports.labels import attacker_label, detector_label, scale, threat_label
 from rvbench.reports.plot_style import Bar, add_band, curve_axes, line_style, mark_radii, plain, plot_bars
-from rvbench.reports.runs import scale, threat_label
 
 
 def _percents(points: Sequence[Any], name: str) -> np.ndarray:

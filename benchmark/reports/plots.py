@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from rvbench.records.schema import RunRecord
 from rvbench.records.summaries import attack_label, defense_label
+from rvbench.reports.labels import scale, threat_label
 from rvbench.reports.plot_style import Bar, add_band, curve_axes, line_style, mark_radii, plain, plot_bars, save_figure
-from rvbench.reports.runs import scale, threat_label
 
 if TYPE_CHECKING:
     from rvbench.evaluation.examples import Example

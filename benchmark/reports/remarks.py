@@ -7,9 +7,8 @@ from typing import Any
 from rvbench.records.ranking import warnings_beside
 from rvbench.records.summaries import defense_label
 from rvbench.records.training import described
-from rvbench.reports.detection import detector_label
+from rvbench.reports.labels import detector_label, threat_label
 from rvbench.reports.latex import latex_text
-from rvbench.reports.runs import threat_label
 from rvbench.reports.tables import markdown_text
 
 
@@ -44,8 +43,7 @@ def latex_warnings(records: Sequence[Any]) -> str:
         for warning in warnings_beside(record):
             subjects.setdefault((warning["code"], warning["message"]), {})[_subject(record) + where] = None
     lines = (f"Warning ({'; '.join(names)}, {code}): {message}" for (code, message), names in subjects.items())
-    texts = (re.sub(r"-(?=-)", "-{}", latex_text(line)) for line in lines)
-    return "".join(rf"\par\smallskip{{\footnotesize\raggedright {text}\par}}" + "\n" for text in texts)
+    return "".join("\n" + rf"\par\smallskip{{\footnotesize\raggedright {latex_text(line)}\par}}" for line in lines)
 
 
 def _subject(record: Any) -> str:

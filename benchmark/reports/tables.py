@@ -1,70 +1,76 @@
-"""A table of text as Markdown, LaTeX, CSV or HTML. Whatever a user named stays text in each."""
+"""A table of text and numbers, as Markdown or HTML. Whatever a user named stays text in each."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Any
 
 from tabulate import tabulate
 
-from rvbench.records.frames import to_frame
-from rvbench.records.ranking import warnings_beside
-from rvbench.reports.latex import latex_table, one_line
+DASH = "\N{EN DASH}"
 
 # An underscore between letters, and a bracket that opens no link, are plain text in Markdown already.
 _MARKDOWN = re.compile(r"[\\`*|<>~$&]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])")
+
+
+@dataclass(frozen=True)
+class Number:
+    value: str
+    interval: str = ""
+    aside: str = ""  # such as the published figure
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, [self.value, self.interval, self.aside]))
+
+
+Cell = str | Number
+
+
+def number(value: float, interval: Sequence[float] | None, form: str) -> Number:
+    return Number(format(value, form), f"[{interval[0]:{form}}, {interval[1]:{form}}]" if interval else "")
+
+
+def in_percent(share: float, interval: Sequence[float] | None = None) -> Number:
+    return number(100 * share, [100 * end for end in interval or ()], "z.1f")
+
+
+def percent(share: float, interval: Sequence[float] | None = None) -> str:
+    return str(in_percent(share, interval))
+
+
+def one_line(text: str) -> str:
+    return " ".join("".join(char if char.isprintable() else " " for char in text).split())
 
 
 def markdown_text(text: str) -> str:
     return _MARKDOWN.sub(lambda match: {"<": "&lt;", ">": "&gt;"}.get(match[0], "\\" + match[0]), one_line(text))
 
 
-def csv_text(text: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running the cell as a formula."""
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[+-]?[\d.]*", text)
-    return f"'{text}" if is_formula else text
-
-
-def _doubts(record: Mapping[str, Any]) -> dict[str, str]:
-    codes, messages = (dict.fromkeys(each[part] for each in warnings_beside(record)) for part in ("code", "message"))
-    return {"warnings": ", ".join(codes), "warning_messages": csv_text(one_line(" ".join(messages)))}
-
-
 @dataclass(frozen=True)
 class Table:
     caption: str
-    header: list[str]
-    rows: list[list[str]]
-    records: Sequence[Mapping[str, Any]] = ()  # one for each row; a CSV ends with their numbers and warnings
-    labels: int = 1  # the first columns, which say what a row is
+    header: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
 
-    def render(self, table_format: str = "markdown") -> str:
-        return {"markdown": self.markdown, "latex": self.latex, "csv": self.csv}[table_format]()
+    @classmethod
+    def of(cls, caption: str, rows: Sequence[Mapping[str, Cell]], missing: str = "") -> "Table":
+        """From each row's cells by heading. A column that is empty in every row is left out."""
+        headings = dict.fromkeys(heading for row in rows for heading in row)
+        header = [heading for heading in headings if any(row.get(heading) for row in rows)]
+        return cls(caption, header, [[row.get(heading, missing) for heading in header] for row in rows])
 
     def markdown(self) -> str:
-        header, *rows = (list(map(markdown_text, row)) for row in [self.header, *self.rows])
+        header, *rows = ([markdown_text(str(cell)) for cell in row] for row in [self.header, *self.rows])
         return f"{markdown_text(self.caption)}\n\n{tabulate(rows, header, 'github', disable_numparse=True)}"
 
-    def csv(self) -> str:
-        from pandas import DataFrame
-
-        texts = DataFrame([list(map(csv_text, row)) for row in self.rows], columns=list(map(csv_text, self.header)))
-        numbers = to_frame(self.records).select_dtypes("number").drop(columns=self.header, errors="ignore")
-        doubts = DataFrame([_doubts(record) for record in self.records if "warnings" in record])
-        doubts = doubts.drop(columns=self.header, errors="ignore")
-        return texts.join(numbers).join(doubts).to_csv(index=False, lineterminator="\n").rstrip("\n")
-
-    def latex(self) -> str:
-        """The caption is a comment, since the table goes into an environment of the user's. Times are left out."""
-        kept = [index for index, name in enumerate(self.header) if name not in ("seconds", "weights") or not index]
-        header, *rows = ([row[index] for index in kept] for row in [self.header, *self.rows])
-        return f"% {one_line(self.caption)}\n{latex_table(header, rows, self.labels)}"
-
     def html(self) -> str:
-        return f"<p>{escape(self.caption)}</p>{tabulate(self.rows, self.header, 'html', disable_numparse=True)}"
+        rows = [list(map(str, row)) for row in self.rows]
+        return f"<p>{escape(self.caption)}</p>{tabulate(rows, self.header, 'html', disable_numparse=True)}"
 
 
-def percent(accuracy: float, interval: Sequence[float] | None = None) -> str:
-    bounds = f" [{100 * interval[0]:z.1f}, {100 * interval[1]:z.1f}]" if interval else ""
-    return f"{100 * accuracy:z.1f}{bounds}"
+def pivot(caption: str, cells: Iterable[tuple[Mapping[str, Cell], str, Cell]], order: Sequence[str] = ()) -> Table:
+    """Each cell comes with the labels of its row and the heading of its column. Columns in `order` come first."""
+    rows: dict[tuple, dict[str, Cell]] = {}
+    for labels, heading, cell in cells:
+        rows.setdefault(tuple(labels.values()), {**labels, **dict.fromkeys(order, DASH)})[heading] = cell
+    return Table.of(caption, list(rows.values()), DASH)

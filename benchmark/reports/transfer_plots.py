@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 
 from rvbench.records.schema import TransferRecord
 from rvbench.records.summaries import attack_label, defense_label
+from rvbench.reports.labels import scale, threat_label
 from rvbench.reports.plot_style import COLUMN, column_figure, wrapped
-from rvbench.reports.runs import scale, threat_label
 from rvbench.reports.transfers import Matrix
 
 

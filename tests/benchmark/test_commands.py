@@ -14,6 +14,8 @@ import rvbench
 from helpers import ROOT, cli, cli_json, linear_problem, refusal
 from rvbench.records.masking_checks import findings_between
 from rvbench.records.outcomes import Outcomes
+from rvbench.reports.latex import tabular
+from rvbench.reports.spreadsheets import csv_of
 from rvbench.reports.tables import Table
 
 CONTRACT = {"defense", "dataset", "profile", "attack", "norm", "eps", "n", "seed", "clean_accuracy", "robust_accuracy"}
@@ -171,15 +173,16 @@ def test_mistakes(arguments, says):
 
 
 def test_help_and_reports_do_not_import_torch():
-    code = "import sys, rvbench.cli, rvbench.api.compare, rvbench.reports.leaderboard; print('torch' in sys.modules)"
+    code = "import sys, rvbench.cli, rvbench.api.compare, rvbench.reports.display; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
 def test_users_names_stay_text():
     table = Table("", ["name"], [["=1+1"], ["a|b <i> *c*\n[d](e) _f_"], [r"\input{x}_50% & $"], ["-1.5"]])
-    assert [row[0] for row in csv.reader(io.StringIO(table.render("csv")))][1::3] == ["'=1+1", "-1.5"]
-    assert r"a\|b &lt;i&gt; \*c\* [d\](e) \_f\_" in table.render("markdown")
-    assert r"\textbackslash{}input\{x\}\_50\% \& \$ \\" in table.render("latex")
+    text = csv_of([{"name": name} for (name,) in table.rows])
+    assert [row[0] for row in csv.reader(io.StringIO(text))][1::3] == ["'=1+1", "-1.5"]
+    assert r"a\|b &lt;i&gt; \*c\* [d\](e) \_f\_" in table.markdown()
+    assert r"\textbackslash{}input\{x\}\_50\% \& \$ \\" in tabular(table)
 
 
 def test_evaluate_repeats_and_leaves_the_random_state_alone():

@@ -53,7 +53,7 @@ def test_a_union_counts_an_image_only_if_it_survives_every_threat(problem):
     assert cli_json("run", *MODEL, "--norm", "l1", "--eps", 0.15)[0]["cached"]
     table = cli("run", *MODEL, "--threat", "linf:0.012,l1:0.15", "--per-class", "--format", "csv").stdout
     *_, last = csv.DictReader(table.splitlines())
-    assert (last["threat"], float(last["robust_accuracy"])) == ("linf 0.012 or l1 0.15", share(linf & l1))
+    assert (last["norm"], float(last["robust_accuracy"])) == ("union", share(linf & l1))
 
 
 def can_be_driven(model, image, wanted, eps):
@@ -93,7 +93,7 @@ def test_the_two_classes_agree_with_the_model_behind_a_detector_too():
 def test_other_goals_never_reach_the_ordinary_results(problem):
     common = ("run", *MODEL, "--attack", "fgsm,pgd", "--eps", 0.05)
     assert "driven to target %" in cli(*common, "--target", "random").stdout
-    assert "linf 0.05, 8-bit" in cli(*common, "--8bit", "--format", "csv").stdout
+    assert "linf 0.05, 8-bit" in cli(*common, "--8bit").stdout
     assert "Targeted and 8-bit runs are never ranked" in refusal("leaderboard")
     assert not any(record["cached"] for record in cli_json(*common))
     assert all(record["cached"] for record in cli_json(*common, "--target", "random"))

@@ -127,16 +127,11 @@ def test_a_store_as_a_frame(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("command", "released"),
-    [
-        (["run", "--defense", "standard", "--attack", "fgsm", "--n", 16], "defense,attack,threat,dataset,profile,n,"),
-        (["leaderboard", "--results", STORE], "dataset,images,n,threat,rank,defense,model,profile,clean,"),
-    ],
+    "command", [["run", "--defense", "standard", "--attack", "fgsm", "--n", 16], ["leaderboard", "--results", STORE]]
 )
-def test_a_csv_ends_with_the_numbers_of_the_json(command, released):
+def test_a_csv_has_the_columns_of_the_frame_and_the_numbers_of_the_json(command):
     text, records = cli(*command, "--format", "csv").stdout, cli_json(*command)
-    header = text.partition("\n")[0].split(",")
-    assert text.startswith(released) and len(set(header)) == len(header)
+    assert set(text.partition("\n")[0].split(",")) == {*rvbench.to_frame(records), "warning_messages"}
     for row, record in zip(csv.DictReader(io.StringIO(text)), records, strict=True):
         assert float(row["robust_accuracy"]) == record["robust_accuracy"]
         assert [float(row["clean_ci95_low"]), float(row["clean_ci95_high"])] == record["clean_ci95"]

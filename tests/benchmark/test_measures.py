@@ -35,7 +35,7 @@ def test_distances_are_those_to_the_nearest_boundary(problem):
     command = ("distances", *MODEL, "--norm", "l2", "--eps", "0,0.1")
     (record,) = cli_json(*command, "--plot", "curve.png")
     assert [point["robust_accuracy"] for point in record["curve"]] == [39 / 40, int((exact > 0.1).sum()) / 40]
-    assert "(cached)" in cli(*command, "--format", "csv").stdout and Path("curve.png").exists()
+    assert "(cached)" in cli(*command).stdout and Path("curve.png").exists()
 
 
 def test_a_distance_that_is_not_found_is_infinite():
@@ -107,7 +107,7 @@ def test_both_layouts_of_corruptions_give_the_accuracy_of_each_set():
         standard = [accuracy for (kind, _), accuracy in exact.items() if kind != "spatter"]
         assert records[-1]["accuracy"] == pytest.approx(np.mean(standard))
         assert records[-1]["warnings"][-1]["code"] == "corruptions_missing"
-    assert len(cli("corruptions", "arrays", *MODEL[:2], "--n", 5, "--format", "csv").stdout.splitlines()) == 5
+    assert len(cli("corruptions", "arrays", *MODEL[:2], "--n", 5, "--format", "csv").stdout.splitlines()) == 1 + 4 * 6
     Path("arrays/snow.npy").write_bytes(Path("arrays/snow.npy").read_bytes()[:200])
     assert "Cannot read" in refusal("corruptions", "arrays", *MODEL[:2])
     assert "no corruptions" in refusal("corruptions", "nowhere", *MODEL[:2])

@@ -14,12 +14,12 @@ from helpers import ROOT, SHARED, cli, refusal
 from rvbench.core.keys import digest
 from rvbench.papers.cells import CellSpec, Scale
 from rvbench.papers.claims import difference
+from rvbench.papers.drawing import neighbour_agreement
 from rvbench.papers.experiment import chosen_exhibits, load_papers
-from rvbench.papers.results import Value, _detection, entry_key, fingerprint, write_entry
+from rvbench.papers.results import Archive, Results, Value, _detection, entry_key, fingerprint, write_entry
 from rvbench.records.detection import DetectorScores, detection_fields
 from rvbench.records.store import Store
-from rvbench.reports import paper_figures
-from rvbench.reports.paper_pictures import neighbour_agreement
+from rvbench.reports.papers import report_files
 
 TEXTS = {"mae": "masked-adaptive-ensemble.txt", "acn": "acn-ensembles.txt"}
 
@@ -151,8 +151,8 @@ def verdicts(paper, start, *flags):
 @pytest.mark.parametrize(
     ("clean", "signs", "reason"),
     [
-        (39, 1.0, "'w/ AE' is near chance (39.0% on clean cifar10"),
-        (95, 0.01, "the method was not active (accuracy that the pre-training examples cost beyond noise: 0.010"),
+        (39, 1.0, "the adaptive mix of the encoders is near chance (39.0%"),
+        (95, 0.01, "beyond noise is 0.010"),
         (95, None, "no stored evidence shows that the method was active"),
     ],
 )
@@ -210,22 +210,42 @@ def test_one_seed_cannot_decide_within_the_spread_between_seeds(store, acn, spre
         fill(store, "acn", "Table seeds", of_seed, n=1000)
     found = [line for line in lines("acn") if line["column"].startswith("Table 3")]
     assert [line["value"] for line in found] == [expected] * 2
-    assert ("one seed cannot decide" in found[0]["note"]) == (expected == "undecided")
+    assert ("another training seed" in found[0]["note"]) == (expected == "undecided")
 
 
-def test_a_verdict_names_its_measure_and_the_direction_that_the_claim_needs(store):
+def test_a_verdict_names_its_measure_and_both_models(store):
     fill(store, "acn", "Table 3", lambda job: first_right(20 if job.defense == "acn" else 60))
+    found = "fails: the accuracy under the attack PGD at radius 0.01 is 40.0 points lower for ACN"
+    assert found in cli("tables", "acn").stdout
+
+
+@pytest.mark.parametrize(("profile", "expected"), [("small", "fails"), ("medium", "not tested")])
+def test_a_start_from_features_that_are_not_robust_leaves_robustness_untested(store, profile, expected):
+    def right(job):
+        return first_right(50 if job.defense == "mae_ens" else 90)
+
+    fill(store, "mae", "Table 2", right, right, profile=profile)
+    assert verdicts("mae", "The masked ensemble beats every baseline on robust")[0] == [expected] * 2
+
+
+def rows_of(text):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("| ")]
+
+
+def test_a_method_has_one_row_with_its_published_figures_and_one_worst_case(store):
+    right = {"pf_a3": first_right(50), "cascade": first_right(40)}
+    fill(store, "mae", "Table 4b", lambda job: right.get(job.attack, first_right(45)))
+    header, average, adaptive = rows_of(cli("tables", "mae", "--table", "4b").stdout)
+    assert header == ["Method", "Standard", "A3", "PF-A3", "Worst case"]
+    assert average[2:] == ["45.0 [35.0, 55.3] (38.9)", "50.0 [39.8, 60.2] (39.4)", "40.0 [30.3, 50.3]"]
+    assert adaptive[3] == "50.0 [39.8, 60.2] (44.7)"
+
+
+def test_what_was_not_run_is_left_out_and_mentioned_once(store):
+    fill(store, "acn", "Table 3", lambda job: first_right(50) if job.eps == 0.01 else None)
     printed = cli("tables", "acn").stdout
-    assert re.search(r"fails: 40.0 points below C-Vanilla in robust accuracy \(PGD 0.01; -\S+ to -\S+\)", printed)
-    assert "and the claim needs above" in printed
-
-
-def test_published_and_measured_figures_share_a_line(store):
-    fill(store, "acn", "Table 3", lambda job: first_right(50 if job.attack == "pgd" else 40))
-    printed = re.sub(" +", " ", cli("tables", "acn", "--table", "3").stdout)
-    assert "| Measure | Method | Published | Measured, paper's protocol | Measured, worst case |" in printed
-    assert "| PGD 0.01 | C-Vanilla | 16.9 | 50.0 [39.8, 60.2] | 40.0 [30.3, 50.3] |" in printed
-    assert "paper's protocol" not in cli("tables", "mae", "--table", "5,6").stdout
+    assert printed.count("not run") == printed.count("--table 3 ") == printed.count("### acn Table") == 1
+    assert rows_of(printed)[0] == ["Method", "PGD 0.01", "Worst case, cifar10 at 0.01"]
 
 
 def test_entries_of_the_first_release_keep_their_keys():
@@ -294,15 +314,18 @@ def test_a_verdict_names_the_numbers_of_images_that_it_rests_on(store):
     }
 
 
-def test_a_line_of_a_csv_says_whose_protocol_it_has_and_how_many_images(monkeypatch):
-    monkeypatch.delenv("RVBENCH_RESULTS")
-    measured = [line for line in lines("mae", "--table", "4b,5-controls") if line["source"] == "paper's protocol"]
-    assert {(line["table"], "not the paper's" in line["note"]) for line in measured} == {
-        ("Table 4b", False),
-        ("Table 5-controls", True),
-    }
+def test_a_line_of_a_csv_says_whose_protocol_it_has_and_how_many_images():
+    shown = lines("mae", "--table", "4b,5-controls", "--results", ROOT / "results")
+    measured = [line for line in shown if line["source"] not in ("published", "worst case")]
+    sources = {(line["table"], line["source"]) for line in measured}
+    assert sources == {("Table 4b", "paper's protocol"), ("Table 5-controls", "measured")}
     ours = {line["column"]: line["scale"] for line in measured if line["row"] == "Guided detector"}
     assert (ours["Flagged, clean"][-3:], ours["Evades, aware 4/255"][-3:]) == ("256", "207")
+
+
+def files_of(store, profile):
+    (paper,) = load_papers("mae")
+    return report_files(Results(Archive(store), paper, paper.scale(profile, 100)))
 
 
 def test_medium_runs_what_its_budget_allows():
@@ -318,7 +341,7 @@ def test_medium_runs_what_its_budget_allows():
     assert len({dict(job.settings).get("mask_ratio") for job in jobs} - {None}) == 4
 
 
-def test_the_ways_of_scoring_are_drawn_beside_the_published_figure(store, monkeypatch):
+def test_the_ways_of_scoring_are_drawn_beside_the_published_figure(store):
     fill(
         store,
         "mae",
@@ -326,23 +349,19 @@ def test_the_ways_of_scoring_are_drawn_beside_the_published_figure(store, monkey
         lambda job: None if job.view else first_right(10 if job.attack_settings else 30),
         profile="medium",
     )
-    drawn = {}
-    monkeypatch.setattr(paper_figures, "save_figure", lambda figure, path: drawn.update({path.name: figure.axes[0]}))
-    cli("tables", "mae", "--output", "out")
-    axes = drawn["mae-figure-scoring.png"]
+    (axes,) = files_of(store, "medium")["mae-figure-scoring.png"].axes
     assert [bar.get_width() for bar in axes.patches] == pytest.approx([30, 30, 10, 30])
     assert axes.get_yticklabels()[2].get_text() == "AutoAttack's rand version (n = 100)"
     assert list(axes.lines[-1].get_xdata()) == [45.3, 45.3]
 
 
-def test_the_warm_start_is_stated_wherever_its_figures_stand(store, monkeypatch):
-    fill(store, "mae", "Figure 6", lambda job: first_right(40), profile="medium")
-    captions = []
-    monkeypatch.setattr(paper_figures, "save_figure", lambda figure, path: captions.append(figure.get_suptitle()))
-    sections = cli("tables", "mae", "--output", "out").stdout.split("### mae")[1:]
-    silent = {section.split(":")[0].strip() for section in sections if "warm start" not in section}
-    assert silent == {f"Table {name}" for name in ("1", "5", "5-auroc", "5-seeds", "5-controls", "6", "6-seeds")}
-    assert "warm start" in " ".join(captions[0].split())
+def test_the_warm_start_is_stated_wherever_its_figures_stand_but_not_in_a_picture(store):
+    for exhibit in ("Figure 6", "Table 2"):
+        fill(store, "mae", exhibit, lambda job: first_right(40), profile="medium")
+    files = files_of(store, "medium")
+    sections = files["mae.md"].split("### mae")[1:]
+    assert len(sections) > 3 and all("warm start" in section for section in sections)
+    assert "(mae-figure-6.png)" in files["mae.md"] and files["mae-figure-6.png"].get_suptitle() == ""
     assert all("warm start" in line["note"] for line in lines("mae", "--table", "2") if line["source"] != "published")
 
 
@@ -387,7 +406,7 @@ def test_latex_compiles_and_fits_the_page(store, tmp_path):
     for exhibit in ("Table 2", "Table 3"):
         fill(store, "mae", exhibit, lambda job: first_right(60 - len(job.defense)), settings=settings)
     body = cli("tables", "all", "--format", "latex", "--n", 100, "--set", f"arch={settings['arch']}").stdout
-    page = r"\documentclass{article}\usepackage{booktabs}\textwidth=16cm\begin{document}" + body + r"\end{document}"
+    page = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}" + body + r"\end{document}"
     (tmp_path / "tables.tex").write_text(page)
     done = subprocess.run(["pdflatex", "-interaction=nonstopmode", "tables"], capture_output=True, text=True)
     assert done.returncode == 0 and r"\toprule" in body, done.stdout[-2000:]
@@ -404,13 +423,10 @@ def test_tables_and_figures_need_no_torch(store, tmp_path):
     assert {file.name for file in (tmp_path / "out").iterdir()} == tables | {"mae-figure-4.png", "mae-figure-6.png"}
 
 
-def test_a_figure_names_only_the_datasets_that_were_measured(store, monkeypatch):
+def test_a_figure_names_only_the_datasets_that_were_measured(store):
     fill(store, "mae", "Figure 4", lambda job: first_right(40) if job.dataset == "cifar10" else None)
-    captions = []
-    monkeypatch.setattr(paper_figures, "save_figure", lambda figure, path: captions.append(figure.get_suptitle()))
-    cli("tables", "mae", "--output", "out")
-    (caption,) = captions
-    assert "measured on cifar10, profile" in caption and "Parts have not been run" in caption
+    report = files_of(store, "small")["mae.md"]
+    assert "Measured on cifar10, profile" in report.partition("(mae-figure-4.png)")[2] and "--figure 4" in report
 
 
 def test_mistakes_name_their_cure():

@@ -18,7 +18,6 @@ from rvbench.data import as_images, datasets, open_dataset
 from rvbench.defenses.weight_files import read_weights
 from rvbench.papers.experiment import load_papers
 from rvbench.records.store import Store
-from rvbench.reports import paper_figures
 from rvbench.reproduction.activity import _logged_losses
 from rvbench.reproduction.controls import LogOddsFGSM, MarginPGD, MeanLogits
 
@@ -43,7 +42,6 @@ def toy(monkeypatch):
     for name in ("autoattack", "a3", "pf_a3", "cascade", "orthogonal_pgd"):
         monkeypatch.setattr(attacks[name], "__call__", lambda self, *arguments: FGSM(draws=1)(*arguments))
     monkeypatch.setattr("rvbench.evaluation.judge.DRAWS", 2)
-    monkeypatch.setattr(paper_figures, "save_figure", lambda figure, path: path.write_text(figure.get_suptitle()))
 
 
 def only_rows(monkeypatch, name, is_kept):
@@ -111,7 +109,7 @@ def test_acn_is_told_apart_from_masking_and_its_losses_are_drawn(toy, tmp_path, 
         each["provenance"]["weights_sha256"] == signs["member_weights_sha256"] for each in store.all("transfers")
     )
     cli("tables", "acn", *scale, "--output", "out")
-    assert "L_cont" in (tmp_path / "out/acn-figure-losses.png").read_text()
+    assert (tmp_path / "out/acn-figure-losses.png").exists() and "L_cont" in (tmp_path / "out/acn.md").read_text()
 
 
 @pytest.mark.parametrize(("curve", "rise"), [([3, 2, 1, 0.5], 0), ([3, 0.1, 1, 2.1], 2)])

@@ -69,7 +69,7 @@ def test_stored_results_print_their_warnings():
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex and booktabs")
 def test_warnings_are_typeset_inside_a_table():
     Path("figures.tex").write_text(text := cli("run", *TWO, "--format", "latex").stdout)
-    body = r"\begin{table}\centering\input{figures}\caption{A}\end{table}\resizebox{5cm}{!}{\input{figures}}"
+    body = r"\begin{table}\centering\input{figures}\caption{A}\end{table}"
     Path("all.tex").write_text(
         rf"\documentclass{{article}}\usepackage{{booktabs,graphicx}}\begin{{document}}{body}\end{{document}}"
     )

@@ -10,10 +10,10 @@ from rvbench.papers.results import Archive
 from rvbench.records.ranking import board_of
 from rvbench.records.schema import Json, RankedRow
 from rvbench.records.summaries import attack_label, defense_label
+from rvbench.reports.labels import threat_label
 from rvbench.reports.page.models import ModelFacts
 from rvbench.reports.page.standings import standings
 from rvbench.reports.row_commands import RowCommands
-from rvbench.reports.runs import threat_label
 
 ABLATION, HELPER = "ablation", "helper run"
 
