@@ -13,7 +13,8 @@ from rvbench.core.errors import UserError
 from rvbench.data.arrays import array_images
 from rvbench.data.builtin import datasets
 from rvbench.data.classes import numbering_of
-from rvbench.data.csv_files import open_csv, read_text
+from rvbench.data.csv_files import open_csv
+from rvbench.data.csv_tables import read_text
 from rvbench.data.file_lists import as_file_list
 from rvbench.data.folders import open_folders, open_listed
 from rvbench.data.image_files import Preprocessing, Resize

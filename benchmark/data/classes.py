@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 MOST_CLASSES = 100_000  # a longer number, such as a date, is a name
@@ -23,6 +24,7 @@ def number_classes(names: Iterable[str]) -> dict[str, int]:
     return {name: int(name) for name in places}
 
 
+@lru_cache(MOST_CLASSES)
 def looks_of(name: str) -> str:
     """The same for names that a reader would take for one."""
     letters = unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".")

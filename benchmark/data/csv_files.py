@@ -1,27 +1,20 @@
-"""A CSV of image paths and labels, as programs and spreadsheets save it."""
+"""The images that a CSV lists, with their labels."""
 
-import csv
-import io
 import re
 from collections.abc import Iterator
 from decimal import Decimal
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from rvbench.core.errors import UserError
 from rvbench.data.classes import ONE_LABEL, is_class_number, looks_of, number_classes, numbering_of
+from rvbench.data.csv_tables import Table, read_table
+from rvbench.data.file_lists import listed_path
 from rvbench.data.folders import TEST_NAMES, TRAIN_NAMES
-from rvbench.data.image_files import SUFFIXES, Scaling, file_images
+from rvbench.data.image_files import Scaling, file_images
 from rvbench.data.images import Dataset, Images, own_dataset
 
-# Headings without case, spaces or punctuation. Where a file has several for paths or splits, the first here is taken.
-HEADINGS = {
-    "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "img", "imagename", "paths"),
-    "split": ("split", "subset", "set"),
-}
-LABEL_HEADING = re.compile(r"(true|gt)?(labels?|class|category|target|y)(id|idx|index|name|number|num|true|(?<!y)\d)?")
 NO_LABEL = ("", "na", "n/a", "#n/a", "nan", "null", "-", "?")
 
 
@@ -32,24 +25,8 @@ class Row(NamedTuple):
     split: str
 
 
-class Table(NamedTuple):
-    headings: list[str]
-    columns: dict[str, int]  # the places of the paths and of the splits
-    label_columns: list[int]
-    lines: list[tuple[int, list[str]]]  # those below the header, with their numbers
-
-
-def read_text(file: Path) -> str:
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"{file} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from None
-    except OSError as error:
-        raise UserError(f"Cannot read {file} as a CSV: {error}.") from None
-
-
 def open_csv(file: Path, name: str, resize: Scaling | None) -> Dataset:
-    table = _table(file)
+    table = read_table(file)
     column, rows, labels, written = _labelled_rows(file, table)
     splits = {row.split for row in rows}
     test = next((names for names in (TEST_NAMES[:2], TEST_NAMES[2:]) if splits & set(names)), None)
@@ -76,9 +53,10 @@ def open_csv(file: Path, name: str, resize: Scaling | None) -> Dataset:
 
 def _doubt(rows: list[Row]) -> str:
     """A cell that lists several classes would become a class of its own."""
-    parts = {row.label: re.findall(r"[^][(){}'\"\s,;|/+&]+", row.label) for row in rows}
+    firsts = {row.label: row for row in reversed(rows)}
+    parts = {label: re.findall(r"[^][(){}'\"\s,;|/+&]+", label) for label in firsts}
     alone = {words[0] for words in parts.values() if len(words) == 1}
-    for row in rows:
+    for row in firsts.values():
         if len(words := set(parts[row.label])) > 1 and all(word in alone or word.isdigit() for word in words):
             return (
                 f"{row.place} has the label {row.label!r}, which lists several classes. {ONE_LABEL} If it is the name "
@@ -126,7 +104,7 @@ def _rows(file: Path, table: Table, label_column: int) -> Iterator[Row]:
             raise UserError(f"{place} has no {'label' if cell['path'] else 'path'}. Fill it in, or remove the row.")
         if split not in (*TRAIN_NAMES, *TEST_NAMES):
             raise UserError(f"{place} has the split {split!r}. Write train, val or test.")
-        yield Row(place, file.parent / cell["path"].replace("\\", "/"), _plain_label(label, place), split)
+        yield Row(place, listed_path(file.parent, cell["path"]), _plain_label(label, place), split)
 
 
 def _plain_label(label: str, place: str) -> str:
@@ -138,56 +116,6 @@ def _plain_label(label: str, place: str) -> str:
     if number < 0 or number != int(number) or may_be_thousands:
         raise UserError(f"{place} has the label {label}. Write a plain whole number, counted from 0, or a class name.")
     return str(int(number))
-
-
-def _table(file: Path) -> Table:
-    """The header shows the separator."""
-    text = read_text(file)
-    for separator in ",;\t|":
-        for index, (_, cells) in enumerate(islice(_lines(file, text, separator), 20)):  # a title may come first
-            headings = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
-            found = {kind: [name for name in names if name in headings] for kind, names in HEADINGS.items()}
-            columns = {kind: headings.index(names[0]) for kind, names in found.items() if names}
-            labels = [place for place, heading in enumerate(headings) if LABEL_HEADING.fullmatch(heading)]
-            if len(labels) > 1 and "x" in headings:  # x and y are a position
-                labels = [place for place in labels if headings[place] != "y"]
-            if "path" in columns and labels:
-                lines = _whole_lines(file, text, separator, len(cells))[index + 1 :]
-                return Table([cell.strip() for cell in cells], columns, labels, lines)
-        _, first = next(_lines(file, text, separator), (0, []))
-        if len(first) == 2 and SUFFIXES.search(first[0].strip()):
-            return Table(["1", "2"], {"path": 0}, [1], _whole_lines(file, text, separator, 2))
-    raise UserError(
-        f"{file} has no header with the columns path and label, and not every line is the path of an image. For a "
-        "CSV, make its first line: path,label"
-    )
-
-
-def _lines(file: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, each with the number of its first line."""
-    reader, number = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), 1
-    try:
-        for cells in reader:
-            if "".join(cells).strip():
-                yield number, cells
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"Cannot read {file}, line {number}: {error}. Look there for a quote left open.") from None
-
-
-def _whole_lines(file: Path, text: str, separator: str, width: int) -> list[tuple[int, list[str]]]:
-    """A note may run over several lines. But a quote that is left open takes the next rows into its cell."""
-    lines = list(_lines(file, text, separator))
-    # A row is known by its image file or, where the files have no suffixes, by its width.
-    has_suffixes = any(SUFFIXES.search(cell.strip()) for _, cells in lines for cell in cells)
-    for number, cells in lines:
-        for parts in (line.split(separator) for cell in cells if "\n" in cell for line in cell.split("\n")):
-            if any(SUFFIXES.search(part.strip(' "')) for part in parts) or (len(parts) >= width and not has_suffixes):
-                raise UserError(
-                    f"{file}, line {number} has a quote that runs on over other lines, so rows would be lost. Remove "
-                    "it, or put that cell on one line."
-                )
-    return [(number, [cell.strip() for cell in cells]) for number, cells in lines]
 
 
 def _require_consistent_labels(rows: list[Row]) -> None:

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from rvbench.core.errors import UserError
 from rvbench.core.files import cache_folder
-from rvbench.core.progress import progress_bar, say
+from rvbench.core.progress import progress_bar
 
 TIMEOUT = 10  # seconds of silence from the server
 
@@ -76,19 +76,20 @@ def fetch(dataset: str, files: Sequence[Download], folder: Path) -> None:
 
 def unpacked(dataset: str, download: Download, name: str, data_dir: Path | None) -> Path:
     """The archive's folder `name` in the cache. The archive comes from --data-dir, the cache or its server."""
-    from torchvision.datasets.utils import check_md5, extract_archive
+    import pooch
 
     cache = data_cache()
     archive = (data_dir if data_dir and (data_dir / download.name).is_file() else cache) / download.name
     fetch(dataset, [download], archive.parent)
+    unpacker = pooch.Unzip if archive.suffix == ".zip" else pooch.Untar
     try:
-        if not check_md5(archive, download.md5):
+        if pooch.file_hash(archive, "md5") != download.md5:
             raise UserError(f"{archive} is incomplete or is not {download.url}. Delete it, or replace it with that.")
-        say(f"Unpacking {archive} to {cache}")
         cache.mkdir(parents=True, exist_ok=True)
+        # pooch would take a half-unpacked folder for a whole one.
         with FileLock(cache / f".{name}.lock"), tempfile.TemporaryDirectory(dir=cache, prefix=".") as scratch:
             if not (cache / name).exists():
-                extract_archive(archive, scratch)
+                unpacker(extract_dir=str(Path(scratch).absolute()))(str(archive), "download", None)
                 Path(scratch, name).rename(cache / name)
     except OSError as error:
         raise UserError(f"Cannot unpack {archive} to {cache} ({error}). Free space, or set RVBENCH_CACHE.") from None

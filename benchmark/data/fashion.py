@@ -1,8 +1,6 @@
 """Fashion-MNIST (Xiao et al., 2017) from its IDX files, compressed or not."""
 
 import gzip
-import math
-import struct
 import zlib
 from pathlib import Path
 
@@ -29,25 +27,22 @@ def load_fashion(split: str, data_dir: Path | None) -> Images:
 
         files = [Download(FashionMNIST.mirrors[0] + file, md5) for file, md5 in FashionMNIST.resources]
         fetch("fashion-mnist", files, folder)
-    x, y = _read_idx(_stored(folder / images), 3), _read_idx(_stored(folder / labels), 1).long()
-    if len(x) != len(y) or y[:8].tolist() != FIRST_LABELS[split]:
+    y = _read_idx(_stored(folder / labels), 8, (-1,)).long()
+    if y[:8].tolist() != FIRST_LABELS[split]:
         raise UserError(
             f"{folder} holds another dataset under Fashion-MNIST's file names, perhaps MNIST. Correct --data-dir."
         )
-    return TensorImages(x[:, None], y)
+    return TensorImages(_read_idx(_stored(folder / images), 16, (len(y), 1, 28, 28)), y)
 
 
 def _stored(plain: Path) -> Path:
     return plain if plain.is_file() else plain.with_suffix(".gz")
 
 
-def _read_idx(path: Path, dimensions: int) -> Tensor:
+def _read_idx(path: Path, header: int, shape: tuple[int, ...]) -> Tensor:
+    """torchvision's reader would first unpack the file beside itself, and --data-dir is never written to."""
     try:
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        magic, *shape = struct.unpack_from(f">{dimensions + 1}I", content)
-        values = bytearray(content[4 * (dimensions + 1) :])
-        if magic != 0x800 + dimensions or len(values) != math.prod(shape):
-            raise ValueError("its header does not match its content")
-        return torch.frombuffer(values, dtype=torch.uint8).reshape(shape)
-    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
+        return torch.frombuffer(bytearray(content), dtype=torch.uint8, offset=header).view(shape)
+    except (OSError, EOFError, ValueError, RuntimeError, zlib.error) as error:
         raise UserError(f"Cannot read {path} ({error}). Replace it with a whole copy.") from None

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rvbench.core.errors import UserError
 from rvbench.data.classes import ONE_LABEL, is_class_number, number_classes, numbering_of
-from rvbench.data.file_lists import FileList
+from rvbench.data.file_lists import FileList, listed_path
 from rvbench.data.image_files import SUFFIXES, Scaling, file_images
 from rvbench.data.images import Dataset, Images, own_dataset
 from rvbench.data.saved_examples import is_example, refuse_training
@@ -25,7 +25,7 @@ _TEST_WORD = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|eval(uation)?|d
 def open_listed(listed: FileList, data_dir: Path | None, name: str, resize: Scaling | None) -> Dataset:
     """The folders number the classes, so that a class with no listed image does not shift the others."""
     for root in filter(None, (listed.file.parent, data_dir)):
-        if ((_split_folder(root, TEST_NAMES) or root) / listed.first).is_file():
+        if listed_path(_split_folder(root, TEST_NAMES) or root, listed.first).is_file():
             return open_folders(root, name, resize, listed)
     raise UserError(
         f"{listed.file} lists {listed.first}, which is not beside it{f' or in {data_dir}' if data_dir else ''}. Give "
@@ -56,7 +56,7 @@ def open_folders(root: Path, name: str, resize: Scaling | None, listed: FileList
             "The numbers in their names are the labels. torchvision's ImageFolder would number them otherwise; for a "
             "model trained with it, give --classes FILE with the names in its order."
         )
-    about["listed"] = [test / line for line in listed.lines.values()] if listed else []
+    about["listed"] = [listed_path(test, line) for line in listed.lines.values()] if listed else []
     about["adversarial"] = is_example(next(_pictures(test)))
 
     def load(folder: Path) -> Images:

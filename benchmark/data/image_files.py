@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -207,6 +207,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise UserError(f"Cannot read the image {path}: {reason}. Replace or remove it.") from None
 
 
+@cache
 def _available_formats() -> list[str]:
     """Never all of Pillow's: it hands some, such as EPS, to other programs."""
     Image.init()

@@ -93,6 +93,7 @@ def test_other_or_damaged_files_under_fashion_mnists_names_are_refused(tmp_path)
     write_fashion(tmp_path / "data", first_label=7)
     with pytest.raises(UserError, match="perhaps MNIST"):
         open_dataset("fashion-mnist", tmp_path / "data").load_test()
+    write_fashion(tmp_path / "data")
     file = tmp_path / "data" / "t10k-images-idx3-ubyte.gz"
     file.write_bytes(file.read_bytes()[:200])
     with pytest.raises(UserError, match=f"Cannot read .*{file.name}"):

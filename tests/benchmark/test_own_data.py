@@ -1,6 +1,7 @@
 """A user's own images, in every form: the same pixels and labels come out, or a message that names the cause."""
 
 import struct
+import unicodedata
 import zipfile
 import zlib
 from pathlib import Path
@@ -464,6 +465,14 @@ def test_a_bad_list_names_its_line(lines, message):
     write_folders(".")
     with pytest.raises(UserError, match=message):
         open_dataset(write_csv(lines)).load_test()
+
+
+@pytest.mark.parametrize(("on_disk", "in_the_list"), [("NFC", "NFD"), ("NFD", "NFC")])
+@pytest.mark.parametrize("row", ["{file}", "{file},{file.parent}"])
+def test_a_path_may_spell_its_accents_as_another_system_does(on_disk, in_the_list, row):
+    files = write_folders(".", [unicodedata.normalize(on_disk, name) for name in ("bébé", "café", "dog")])
+    rows = [unicodedata.normalize(in_the_list, row.format(file=Path(file))) for file in files]
+    assert holds(open_dataset(write_csv(rows)).test)
 
 
 def test_training_never_sees_a_test_image():
