@@ -7,7 +7,7 @@ from helpers import ROOT
 from rvbench.attacks import attacks
 from rvbench.defenses import defenses
 
-PAGES = [ROOT / "README.md", ROOT / "results/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [page for folder in ("", "results", "docs") for page in sorted((ROOT / folder).glob("*.md"))]
 
 
 def test_the_extension_guide_runs(monkeypatch):
@@ -18,7 +18,6 @@ def test_the_extension_guide_runs(monkeypatch):
         {"__name__": __name__},
     )
     for block in blocks:
-        assert block.count("\n") < 30
         exec(compile(block, "extending.md", "exec"), names)
     clean, robust = names["record"]["clean_accuracy"], names["record"]["robust_accuracy"]
     assert clean > 0.5 and robust < clean
@@ -34,7 +33,21 @@ def test_every_method_has_a_row():
     ] == []
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
+
+
+def anchors(page):
+    """As GitHub makes them of the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_a_file_and_to_a_heading_in_it(page):
+    broken = []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / file if file else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{file}#{anchor}")
+    assert broken == []

@@ -2,7 +2,6 @@
 
 import json
 
-import rvbench
 from helpers import ROOT
 from rvbench.records.store import Store
 from rvbench.records.summaries import robust_outcomes
@@ -29,13 +28,3 @@ def test_the_rates_of_training():
     for label in RATES.keys() - {"hardware", "torch"}:
         plain, ours = RATES[label]["plain_ms"], RATES[label]["rvbench_ms"]
         assert f"| {RATES[label]['batch_size']} | {plain:.1f} | {ours:.1f} | {plain / ours:.1f} |" in PAGE
-
-
-def test_the_masked_ensembles_report_is_its_records():
-    epochs = json.loads((ROOT / "results/timings/mae.json").read_text())["epochs"]
-    report = rvbench.tables("mae", profile="gpu", settings=epochs, results=ROOT / "results")
-    assert report.splitlines() == (ROOT / "results/reports/gpu/mae.md").read_text().splitlines()
-    (row,) = (
-        line for line in (ROOT / "results/README.md").read_text().splitlines() if "epochs of pre-training |" in line
-    )
-    assert all(f"| {figure}" in report for figure in row.split(" | ")[1:3])

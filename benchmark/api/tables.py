@@ -85,7 +85,7 @@ def _packaged_reports(papers: Sequence[Paper], profile: str | None, table_format
     folder, texts = files("rvbench.results") / "reports", []
     for paper in papers:
         name = f"{paper.name}.{FORMATS[table_format]}"
-        profiles = [each for each in ("gpu", "medium", "small") if (folder / each / name).is_file()]
+        profiles = [each for each in ("medium", "small", "gpu") if (folder / each / name).is_file()]  # gpu is a variant
         if not is_whole or profile not in (None, *profiles):
             raise UserError(
                 f"The package has only the whole reports of {paper.name} at {', '.join(profiles)}. For anything else, "
