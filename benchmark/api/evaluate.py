@@ -67,6 +67,7 @@ def evaluate(
     classes: Classes | None = None,
     mean: Channels | None = None,
     std: Channels | None = None,
+    allow_low_accuracy: bool = False,
     eight_bit: bool = False,
     name: str | None = None,
 ) -> Result:
@@ -81,6 +82,7 @@ def evaluate(
         raise UserError(f"batch_size must be at least 1, not {batch_size}.")
     reading = {"dataset": data, "data_dir": data_dir, "resize": resize, "classes": classes, "mean": mean, "std": std}
     running = {"seed": seed, "device": device, "batch_size": batch_size, "profile": profile, "results": results}
+    reading["allow_low_accuracy"] = allow_low_accuracy or not threats[0].eps  # 0 only asks for the clean accuracy
     setup, (named, conditions) = given_subject(model, n=n, **reading, **running)
     chosen = _named_attacks(split_commas(as_list(attack)), setup.profile, settings or {})
     conditions, store, naming = (

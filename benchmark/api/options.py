@@ -61,3 +61,4 @@ class ModelOptions(DetectOptions, total=False):
     model_args: Mapping[str, Any]
     mean: Channels | None
     std: Channels | None
+    allow_low_accuracy: bool

@@ -96,6 +96,7 @@ def run(
     With `dry_run` the records describe the plan instead, and nothing is trained or attacked.
     """
     setup, threats, goal = Setup(**options), _threats(threat, eps, norm), Goal.parse(target, eight_bit)
+    setup.allow_low_accuracy |= not any(each.eps for each in threats)  # 0 only asks for the clean accuracy
     union = threat is not None and len(threats) > 1
     if per_class and target is not None:
         raise UserError("--per-class divides up robust accuracy, which --target does not measure. Leave one out.")

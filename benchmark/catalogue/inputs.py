@@ -17,6 +17,7 @@ from rvbench.data.image_files import MixedSizes, Preprocessing
 from rvbench.data.imagenet import WORDNET_ID, imagenet_classes
 from rvbench.evaluation.fitting import fitted
 from rvbench.evaluation.labels import CLASSES_CURE, require_all_classes
+from rvbench.evaluation.low_accuracy import require_plausible_accuracy
 from rvbench.evaluation.misreadings import require_right_reading
 from rvbench.evaluation.prepared import Conditions
 from rvbench.evaluation.trials import trials_of
@@ -31,6 +32,7 @@ class Inputs:
     resize: str | int | None = None
     classes: Classes | None = None
     n: int | None = None  # a long source in memory is read no further than this needs
+    allow_low_accuracy: bool = False
     _opened: dict[Any, Dataset] = field(default_factory=dict)
 
     def dataset(self) -> Dataset:
@@ -52,6 +54,8 @@ class Inputs:
             if outputs:
                 require_all_classes(dataset.named_classes, outputs)
                 require_right_reading(named, dataset, trials, has_classes=self._given is not None)
+                if not (self.allow_low_accuracy or dataset.adversarial):
+                    require_plausible_accuracy(named, dataset.test, outputs, trials)
         return named, dataset
 
     def _labelled_for(self, named: NamedModel, dataset: Dataset, outputs: int | None) -> Dataset:

@@ -149,6 +149,7 @@ class Setup:
     model_args: Mapping[str, Any] = field(default_factory=dict)
     mean: Channels | None = None
     std: Channels | None = None
+    allow_low_accuracy: bool = False
     workers: int | None = None
     ray_address: str | None = None
 
@@ -175,7 +176,13 @@ class Setup:
 
     @cached_property
     def inputs(self) -> Inputs:
-        return Inputs(source=self.dataset, data_dir=self.data_dir, resize=self.resize, classes=self.classes)
+        return Inputs(
+            source=self.dataset,
+            data_dir=self.data_dir,
+            resize=self.resize,
+            classes=self.classes,
+            allow_low_accuracy=self.allow_low_accuracy,
+        )
 
     @cached_property
     def data(self) -> Dataset:

@@ -34,7 +34,10 @@ def own_source(setup: Setup, spec: str, weights: Path | None, models: Sequence[M
         message = str(error).replace("--weights", "--source-weights")
         cure = f" {_OWN_FUNCTION}" if not is_shared and ("--model-arg" in message or "--mean" in message) else ""
         raise UserError(f"The source cannot be loaded. {message}{cure}") from None
-    return setup.suited(named, RUN_IMAGES)
+    try:
+        return setup.suited(named, RUN_IMAGES)
+    except UserError as error:
+        raise UserError(f"{error} This is the source, whose weights are given as --source-weights.") from None
 
 
 def refuse_guessing(source: Suited) -> None:

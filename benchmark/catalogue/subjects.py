@@ -38,7 +38,10 @@ def named_subjects(
     with one_command():
         if given and source is None:
             setup.hold_out(weights)
-        own = [tested.suited(named, default_n) for named in setup.own_models(specs, norm)]
+        models = setup.own_models(specs, norm)
+        if source is not None:  # a checkpoint's accuracy is that of other images
+            models = [replace(named, recorded_accuracy=None) for named in models]
+        own = [tested.suited(named, default_n) for named in models]
         subjects: list[Subject] = [(each.model, each.conditions) for each in own]
         for name, values in settings.items():
             device, train = setup.torch_device, not setup.no_train

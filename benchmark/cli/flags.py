@@ -114,6 +114,7 @@ model_options = together(
     click.option("--weights", multiple=True, metavar="FILE", help="For --model, or a file from `rvbench train`."),
     click.option("--mean", metavar="R,G,B", help="Normalisation that the model does not do itself."),
     click.option("--std", metavar="R,G,B"),
+    click.option("--allow-low-accuracy", is_flag=True, help="Accept a model near guessing, or below its checkpoint."),
 )
 
 

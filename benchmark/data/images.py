@@ -51,6 +51,10 @@ class Images:
         """All the image files of the set that these images were taken from."""
         return self.whole.files() if hasattr(self, "whole") else []
 
+    @property
+    def are_small(self) -> bool:
+        return math.prod(self.shape) <= 3 * 64 * 64
+
     def __len__(self) -> int:
         return len(self.labels)
 

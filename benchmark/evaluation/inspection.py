@@ -26,7 +26,8 @@ from rvbench.models.tracebacks import describe_error
 from rvbench.records.statistics import accuracy_interval
 
 PROBE_IMAGES = 32
-CURE = "Check the normalisation (--mean, --std), the order of the labels and the weights."
+MISMATCH = 0.05  # how far a recorded accuracy may lie outside the interval of the measured one
+CURE = "Check the weights, the normalisation (--mean, --std), the order of the classes (--classes) and of the channels."
 
 
 def inspect_model(
@@ -49,7 +50,7 @@ def inspect_model(
         _require_single_images(target, x)
         declared = getattr(model, "randomized", False) is True
         target.randomized = declared or _varies(target, x)
-        target.sigmoid = _is_sigmoid(target, x, scores)
+        target.sigmoid = is_sigmoid(target, x, scores)
     target.num_classes = scores.shape[1]
     target.probabilities = target.sigmoid or _are_probabilities(scores, target.dtype)
     _require_labels_in_range(images.labels, target.num_classes)
@@ -81,12 +82,16 @@ def inspect_model(
         )
         findings.append(Finding("batch_dependent", message))
     answers = (scores[:, 1] > 0.5).long() if target.sigmoid else scores.argmax(1)
-    if (answers == (answer := int(answers[0]))).all() and (y != answer).sum() >= 4:
-        findings.append(
-            Finding("near_chance", f"The model answers class {answer} for all {len(x)} images tried. {CURE}")
-        )
+    findings += one_answer(answers, y)
     findings += _gradient_findings(target, x, y)
     return replace(target, ledger=Ledger()), findings
+
+
+def one_answer(answers: Tensor, y: Tensor) -> list[Finding]:
+    """Where one class is far the commonest, such a model is well above chance."""
+    if (answers != (answer := int(answers[0]))).any() or (y != answer).sum() < 4:
+        return []
+    return [Finding("near_chance", f"The model answers class {answer} for all {len(y)} images tried. {CURE}")]
 
 
 def accuracy_findings(accuracy: float, n: int, classes: int, recorded: float | None) -> list[Finding]:
@@ -97,7 +102,7 @@ def accuracy_findings(accuracy: float, n: int, classes: int, recorded: float | N
     if n >= 10 and (could_be_guessing or (skill <= 0.1 and accuracy <= 3 / classes)):
         message = f"Clean accuracy is {accuracy:.1%} (n = {n}), and chance is {1 / classes:.1%}. {CURE}"
         return [Finding("near_chance", message)]
-    if recorded is not None and not low - 0.05 <= recorded <= high + 0.05:
+    if recorded is not None and not low - MISMATCH <= recorded <= high + MISMATCH:
         message = f"Clean accuracy is {accuracy:.1%} (n = {n}), but the checkpoint records {recorded:.1%}. {CURE}"
         return [Finding("accuracy_mismatch", message)]
     return []
@@ -186,7 +191,7 @@ def _are_probabilities(scores: Tensor, dtype: torch.dtype) -> bool:
     return bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() <= tolerance).all())
 
 
-def _is_sigmoid(target: Target, x: Tensor, scores: Tensor) -> bool:
+def is_sigmoid(target: Target, x: Tensor, scores: Tensor) -> bool:
     """A single logit may happen to lie in [0, 1] on these images, but hardly on inputs far outside their range."""
     if scores.shape[1] != 2 or scores[:, 0].any() or scores.min() < 0 or scores.max() > 1:
         return False

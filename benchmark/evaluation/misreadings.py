@@ -40,21 +40,19 @@ def require_right_reading(named: NamedModel, dataset: Dataset, trials: Trials, *
     if dataset.adversarial:  # they were made to fail as they are, so any change helps
         return
     images = dataset.test
-    x, y = images.first(min(len(images), 128 if torch.Size(images.shape).numel() <= 3 * 64 * 64 else 64))[:]
+    x, y = images.first(min(len(images), 128 if images.are_small else 64))[:]
     order = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))
     x, y = x[order], y[order]
 
     def answers(model: nn.Module, rows: slice) -> Tensor:
         """-1 where the model fails. Outputs beyond the labels may mean a refusal, which larger inputs would avoid."""
-        scores = trials.scores(model, x[rows]) if len(x[rows]) else None
-        if scores is None or not scores.amax(1).isfinite().all():
-            return torch.full_like(y[rows], -1)
-        return scores[:, : int(images.labels.max()) + 1].argmax(1)
+        found = trials.answers(model, x[rows], int(images.labels.max()) + 1) if len(x[rows]) else None
+        return torch.full_like(y[rows], -1) if found is None else found
 
     first, rest = slice(FIRST_LOOK), slice(FIRST_LOOK, None)
     with watching_for_raw_pixels(named.model) as raw_pixels:
         given = answers(named.model, first)
-    # The weights of a library are known to want a normalisation, so there it is enough that one does as well.
+    # The weights of a library are known to want a normalisation, so there it is enough that one is not far worse.
     is_expected = bool(raw_pixels)
     if (given < 0).any() or ((given == y[first]).all() and not is_expected):
         return
@@ -74,7 +72,7 @@ def require_right_reading(named: NamedModel, dataset: Dataset, trials: Trials, *
     given = torch.cat([given, answers(named.model, rest)])
     tried = [(reading, torch.cat([start, answers(reading.model, rest)])) for reading, start in hopeful]
     for reading, other in sorted(tried, key=lambda pair: -_count(pair[1], y)):
-        could_be = is_expected and is_normalized(reading.model) and _lead(other, y) > 0
+        could_be = is_expected and is_normalized(reading.model)
         if (could_be and not _beats(given, other, y)) or (_beats(other, given, y) and not _is_misled(given, y)):
             raise UserError(
                 f"{named.name} gets {_count(given, y)} of {len(y)} images right as they are, and {_count(other, y)} "

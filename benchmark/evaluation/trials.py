@@ -11,6 +11,7 @@ from rvbench.core.devices import attempt
 from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
+from rvbench.evaluation.inspection import is_sigmoid
 from rvbench.evaluation.shards import within_memory
 from rvbench.models.named import NamedModel
 from rvbench.models.sources import importing_from
@@ -34,6 +35,15 @@ class Trials:
         scores = within_memory(lambda: attempt(passes), target)
         self.batch_size = target.batch_size
         return scores
+
+    def answers(self, model: nn.Module, x: Tensor, classes: int | None = None) -> Tensor | None:
+        """The likeliest of the first `classes` classes, or None if the model fails."""
+        scores = self.scores(model, x)
+        if scores is None or not scores.amax(1).isfinite().all():
+            return None
+        with torch.no_grad(), seeded("trial"):
+            is_probability = is_sigmoid(Target(model), x[:4].to(self.device), scores)
+        return (scores[:, 1] > 0.5).long() if is_probability else scores[:, :classes].argmax(1)
 
 
 @contextmanager

@@ -27,7 +27,7 @@ Route = Callable[[Tensor], Tensor]
 
 def probe_points(images: Images) -> Tensor:
     """Images from all over the set: clean, changed a little, more and much, and blended, which is near a boundary."""
-    count = min(len(images), 16 if torch.Size(images.shape).numel() <= 3 * 64 * 64 else 4)
+    count = min(len(images), 16 if images.are_small else 4)
     x, _ = images[torch.arange(count) * len(images) // count]
     noise = _fixed(3, *x.shape)
     changed = x + noise[0] * 2 / 255, x + noise[1].sign() * 8 / 255, x + noise[2] * 0.3, (x + x.roll(1, 0)) / 2

@@ -97,7 +97,7 @@ class Preprocessing(rvbench.Ensemble):
 def test_a_check_that_fails_costs_neither_the_other_findings_nor_the_next_model(blind_cascade):
     models = [Preprocessing([Linear(2), Linear(2)]), MODEL]
     with pytest.raises(PartlyFailed, match="mora needs") as failed:
-        rvbench.audit(model=models, dataset=(X, 1 - Y), eps=0.03, nearest=0, results="results")
+        rvbench.audit(model=models, dataset=(X, 1 - Y), eps=0.03, nearest=0, results="results", allow_low_accuracy=True)
     first, second = (record for record in failed.value.records if record["attack"] == "worst_case")
     assert said(first).keys() >= {"audit_incomplete", "cascade_beaten"} and "audit_incomplete" not in said(second)
     assert "cascade_beaten" in said(rvbench.leaderboard("results")[0])

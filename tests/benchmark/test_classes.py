@@ -227,7 +227,7 @@ def test_a_timm_model_gets_photos_of_the_size_that_it_was_built_for(name, size, 
 def test_each_model_has_its_own_preprocessing_unless_they_share_examples():
     timm = pytest.importorskip("timm")
     write_photos(IDS[:2]), save_timm(timm, "a"), save_timm(timm, "b", input_size=(3, 24, 24))
-    both = ("--model", "timm:local-dir:a", "--model", "timm:local-dir:b", "--dataset", "set")
+    both = ("--model", "timm:local-dir:a", "--model", "timm:local-dir:b", "--dataset", "set", "--allow-low-accuracy")
     assert [record["dataset"] for record in cli_json(*RUN, *both)] == [
         f"set at the model's {side}" for side in (32, 24)
     ]

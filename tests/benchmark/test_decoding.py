@@ -23,6 +23,7 @@ SHAPE = (3, 64, 64)
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 64, 64, 3), dtype=np.uint8)
 X = torch.from_numpy(PIXELS).permute(0, 3, 1, 2) / 255
 MODEL = Linear(2, SHAPE)
+GUESSING = {"allow_low_accuracy": True}
 
 
 def write_set(root="set", pixels=PIXELS):
@@ -59,17 +60,22 @@ def two_threads():
 def test_a_command_decodes_each_file_once(decoded):
     files = write_set()
     rvbench.run(
-        model=[MODEL, Linear(2, SHAPE, seed=1)], dataset="set", attack="fgsm,pgd", eps="0.001,0.002", results="r"
+        model=[MODEL, Linear(2, SHAPE, seed=1)],
+        dataset="set",
+        attack="fgsm,pgd",
+        eps="0.001,0.002",
+        results="r",
+        **GUESSING,
     )
     assert sorted(decoded) == files
 
 
 def test_past_the_bound_the_result_is_the_same(decoded, monkeypatch):
     files = write_set()
-    expected = rvbench.evaluate(MODEL, "set", "fgsm", 0.001, results="all")
+    expected = rvbench.evaluate(MODEL, "set", "fgsm", 0.001, results="all", **GUESSING)
     room_for(5, monkeypatch)
     decoded.clear()
-    result = rvbench.evaluate(MODEL, "set", "fgsm", 0.001, results="some")
+    result = rvbench.evaluate(MODEL, "set", "fgsm", 0.001, results="some", **GUESSING)
     assert [decoded.count(file) == 1 for file in files] == [True] * 5 + [False] * 7
     assert torch.equal(result.x_adv, expected.x_adv) and torch.equal(result.robust, expected.robust)
     (first,), (second,) = (Path(store).glob("runs/*.json") for store in ("all", "some"))
@@ -81,7 +87,7 @@ def test_all_corruptions_and_models_share_the_images_and_the_bound(room, decoded
     files = [file for kind in ("fog", "snow") for level in range(1, 6) for file in write_set(f"c/{kind}/{level}")]
     if room:
         room_for(room, monkeypatch)
-    rvbench.corruptions([MODEL, Linear(2, SHAPE, seed=1)], "c")
+    rvbench.corruptions([MODEL, Linear(2, SHAPE, seed=1)], "c", **GUESSING)
     counts = Counter(decoded)
     assert sorted(counts) == files and list(counts.values()).count(1) == (room or len(files))
 

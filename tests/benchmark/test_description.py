@@ -119,14 +119,16 @@ def test_what_cannot_be_read_is_never_taken_for_the_same():
     assert description_of(model) != description_of(model)
 
 
-def test_another_process_gives_the_same_description():
+def test_another_process_gives_the_same_description(capsys):
     code = (
         "from helpers import *; from rvbench.models import description, named\n"
         "model, x, _ = linear_problem()\n"
         "for each in model, torch.export.export(model, (x,)): print(description.description_of(named.as_module(each)))"
     )
-    first, second = (subprocess.check_output([sys.executable, "-c", code], cwd=ROOT / "tests") for _ in range(2))
-    assert first == second
+    exec(code, {})
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], cwd=ROOT / "tests", text=True) == capsys.readouterr().out
+    )
 
 
 def test_evaluate_and_run_share_a_board():

@@ -57,7 +57,7 @@ def test_a_message_names_the_flag_in_the_shell_and_the_keyword_in_python():
     with pytest.raises(rvbench.UserError, match=r"^`batch_size` must be at least 1"):
         rvbench.run("standard", batch_size=0)
     model, x, y = linear_problem()
-    (warning,) = rvbench.evaluate(model, (x, (y + 1) % 10), "fgsm", classes=list("abcdefghij")).warnings
+    (warning,) = rvbench.evaluate(model, (x, (y + 1) % 10), "fgsm", 0, classes=list("abcdefghij")).warnings
     assert "`mean`" in warning.message and "--" not in warning.message
 
 

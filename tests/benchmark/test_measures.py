@@ -91,7 +91,7 @@ def test_both_layouts_of_corruptions_give_the_accuracy_of_each_set():
     np.save("arrays/labels.npy", y.repeat(5).numpy().astype(np.uint8))
     exact = {}
     for kind in ("fog", "snow", "spatter"):
-        sets = [(x + 0.05 * level * torch.randn_like(x)).clamp(0, 1).mul(255).byte() for level in range(1, 6)]
+        sets = [(x + 0.02 * level * torch.randn_like(x)).clamp(0, 1).mul(255).byte() for level in range(1, 6)]
         np.save(f"arrays/{kind}.npy", torch.cat(sets).permute(0, 2, 3, 1).numpy())
         for level, images in enumerate(sets, 1):
             exact[kind, level] = int((model(images / 255).argmax(1) == y).sum()) / 12

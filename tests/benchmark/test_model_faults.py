@@ -166,14 +166,15 @@ def test_labels_in_another_order_are_refused_unless_they_are_confirmed():
     model, x, y = linear_problem(5)
     with pytest.raises(UserError, match="0 of 64 images right, and 64 if the classes are numbered in another order"):
         rvbench.evaluate(model, (x, (y + 1) % 5), Unreached())
-    result = rvbench.evaluate(model, (x, (y + 1) % 5), "fgsm", EPS, classes=list("abcde"))
+    result = rvbench.evaluate(model, (x, (y + 1) % 5), "fgsm", EPS, classes=list("abcde"), allow_low_accuracy=True)
     assert (result.clean_accuracy, codes(result)) == (0, ["near_chance"])
 
 
-def test_one_answer_for_all_images_is_warned_of_even_where_it_is_mostly_right():
-    result = rvbench.evaluate(
-        Altered(lambda x: MODEL(x) + torch.tensor([20, 0])), (X, torch.arange(64) % 8 == 0), "fgsm"
-    )
+def test_one_answer_for_all_images_is_refused_even_where_it_is_mostly_right():
+    model, data = Altered(lambda x: MODEL(x) + torch.tensor([20, 0])), (X, torch.arange(64) % 8 == 0)
+    with pytest.raises(UserError, match="class 0 for all 64"):
+        rvbench.evaluate(model, data, Unreached())
+    result = rvbench.evaluate(model, data, "fgsm", allow_low_accuracy=True)
     assert result.clean_accuracy == 0.875 and "near_chance" in codes(result)
 
 
@@ -313,7 +314,7 @@ def test_a_last_output_can_mean_refused():
 
     worst = X + EPS * (MODEL.weight[1 - Y] - MODEL.weight[Y]).sign().view_as(X)
     expected = (model(X).argmax(1) == Y) & (model(worst).argmax(1) != 1 - Y)
-    plain = rvbench.evaluate(model, (X, Y), "fgsm", EPS)
+    plain = rvbench.evaluate(model, (X, Y), "fgsm", EPS, allow_low_accuracy=True)
     assert "RejectClass" in plain.notes[0].message and plain.robust.sum() < expected.sum()
     assert torch.equal(rvbench.evaluate(rvbench.RejectClass(model), (X, Y), eps=EPS).robust, expected)
 

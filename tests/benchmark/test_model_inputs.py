@@ -9,7 +9,7 @@ from PIL import Image
 from torch import nn
 
 import rvbench
-from helpers import Linear, linear_problem
+from helpers import Linear, cli_json, linear_problem, refusal
 
 EPS, SHAPE = 0.02, (3, 4, 6)
 MODEL, X, Y = linear_problem(4, shape=SHAPE)
@@ -127,6 +127,12 @@ def test_a_missing_normalisation_is_refused_until_one_is_stated(mean, std):
     assert stated.clean_accuracy == (bare(X).argmax(1) == Y).double().mean() < 0.6
 
 
+def test_a_missing_normalisation_is_found_behind_a_sigmoid_too():
+    model, x, y = linear_problem(2)
+    with pytest.raises(rvbench.UserError, match=r"and 64 with mean=0\.5"):
+        rvbench.evaluate(lambda z: model(z * 0.5 + 0.5).diff().sigmoid(), (x, y))
+
+
 def test_adversarial_examples_are_not_taken_for_a_missing_normalisation():
     model, x, y = linear_problem(2)
     assert rvbench.evaluate(model, (rvbench.evaluate(model, (x, y), eps=0.1).x_adv, y), eps=0).clean_accuracy < 0.2
@@ -147,6 +153,35 @@ def test_classes_in_another_order_than_their_names_are_refused_until_it_is_given
     with pytest.raises(rvbench.UserError, match=r"and 64 if the classes are numbered in another order.*classes=FILE"):
         rvbench.evaluate(MODEL, folder)
     assert rvbench.evaluate(MODEL, folder, eps=0, classes=names).clean_accuracy == 1
+
+
+def test_a_model_near_guessing_is_refused_until_that_is_allowed():
+    y = torch.randint(4, (len(X),))
+    with pytest.raises(rvbench.UserError, match=r"chance is 25.*allow_low_accuracy"):
+        rvbench.evaluate(MODEL, (X, y), n=4)
+    expected = (MODEL(X).argmax(1) == y).double().mean()
+    for flags in ({"eps": 0}, {"eps": EPS, "allow_low_accuracy": True}):
+        result = rvbench.evaluate(MODEL, (X, y), "fgsm", **flags)
+        assert result.clean_accuracy == expected and [each.code for each in result.warnings] == ["near_chance"]
+
+
+def test_a_weak_model_is_accepted_where_more_images_show_that_it_does_not_guess():
+    model, x, y = linear_problem(2, n=1000)
+    y = torch.where(torch.arange(1000) % 20 < 8, 1 - y, y)
+    y[:32] = torch.arange(32) % 2 ^ model(x[:32]).argmax(1)
+    assert rvbench.evaluate(model, (x, y), "fgsm", EPS, n=32).clean_accuracy == 0.5
+
+
+@pytest.mark.parametrize(("recorded", "is_refused"), [(95, True), (82, False), (50, False)])
+def test_a_model_far_below_its_checkpoint_is_refused_whatever_n_is(recorded, is_refused):
+    model, x, y = linear_problem(4, n=1000)
+    np.savez("set.npz", x=x.numpy(), y=torch.where(torch.arange(1000) % 5 == 4, (y + 1) % 4, y).numpy())
+    torch.save({"net": model.state_dict(), "acc": recorded}, "best.pt")
+    run = "run", "--model", "helpers:Linear", "--model-arg", "classes=4", "--weights", "best.pt", "--n", 5
+    run += "--dataset", "set.npz", "--attack", "fgsm"
+    if is_refused:
+        assert "--allow-low-accuracy" in refusal(*run)
+    assert cli_json(*run, *["--allow-low-accuracy"] * is_refused)[0]["clean_accuracy"] == 0.8
 
 
 TAGS = (MODEL(X) > 0).float()

@@ -160,7 +160,7 @@ def test_a_random_transform_gives_the_same_image_at_each_reading():
 
 def test_a_long_dataset_is_read_only_as_far_as_needed():
     dataset = Items(lambda row: (X[row % 24], row % 3), count=5000)
-    assert rvbench.evaluate(Linear(3, SHAPE), dataset, "fgsm", n=6).n == 6
+    assert rvbench.evaluate(Linear(3, SHAPE), dataset, "fgsm", n=6, allow_low_accuracy=True).n == 6
     assert dataset.reads < 400
 
 
@@ -244,7 +244,9 @@ def test_every_source_on_disk_gives_the_exact_figure():
     clean = (Linear(3, SHAPE)(X).argmax(1) == Y).sum().item() / 24
     for source in ("set", "set/", "parted", "keras.npz", "list.csv"):
         assert holds(open_dataset(source).test)
-        assert cli_json("run", *MODEL, "--dataset", source, "--attack", "fgsm")[0]["clean_accuracy"] == clean
+        assert (
+            cli_json("run", *MODEL, "--dataset", source, "--attack", "fgsm", "--eps", 0)[0]["clean_accuracy"] == clean
+        )
     assert open_dataset("set").class_names == NAMES
 
 

@@ -27,6 +27,7 @@ MODEL, X, Y = linear_problem(2)
 STATE = {"fc.weight": MODEL.weight.detach(), "fc.bias": -0.5 * MODEL.weight.detach().sum(1)}
 EXACT = MODEL.exactly_robust(X, Y, 0.02).double().mean().item()
 RUN = ("run", "--dataset", "set.npz", "--attack", "fgsm", "--eps", "0.02")
+LOW = "--allow-low-accuracy"
 
 NET = """
 from torch import nn
@@ -153,7 +154,7 @@ def test_a_module_imported_only_in_forward_is_found_and_its_change_noticed():
     )
     for sign, clean in ((1, 1), (-1, 0)):
         write("models/late.py", f"SIGN = {sign}")
-        assert figures("--model", "models/lazy.py:build", "--weights", "net.pt")[0] == clean
+        assert figures("--model", "models/lazy.py:build", "--weights", "net.pt", LOW)[0] == clean
         del sys.modules["late"]  # as in a new process
 
 
@@ -190,7 +191,7 @@ def test_of_several_state_dicts_one_must_be_chosen(content, key, worse):
     assert "--weights both.pt:" in message
     if worse:
         assert f"both.pt:{worse} or" in message and f"both.pt:{key}" in message
-        assert figures(*model, f"both.pt:{worse}")[0] == 0
+        assert figures(*model, f"both.pt:{worse}", LOW)[0] == 0
     assert figures(*model, f"both.pt:{key}") == (1, EXACT, [])
     assert "no single state dict under 'other'" in refusal(*RUN, *model, "both.pt:other")
 
@@ -198,7 +199,8 @@ def test_of_several_state_dicts_one_must_be_chosen(content, key, worse):
 def test_a_stored_result_gets_the_name_and_the_warnings_of_the_new_command():
     torch.save({"state_dict": STATE, "acc": 50}, "same.pt"), torch.save(WORSE, "worse.pt")
     records = [
-        cli_json(*RUN, "--model", "net.py:build", "--weights", file)[0] for file in ("net.pt", "same.pt", "worse.pt")
+        cli_json(*RUN, "--model", "net.py:build", "--weights", file, LOW)[0]
+        for file in ("net.pt", "same.pt", "worse.pt")
     ]
     assert [record["cached"] for record in records] == [False, True, False]
     assert [warning["code"] for warning in records[1]["warnings"]] == ["accuracy_mismatch"]
@@ -342,7 +344,7 @@ def test_mean_and_std_leave_the_radius_in_pixel_space():
     model = ("--model", "net.py:build", "--weights", "normal.pt")
     assert figures(*model, "--mean", "0.5", "--std", "0.25") == (1, EXACT, [])
     assert "64 with --mean 0.5" in refusal(*RUN, *model)
-    assert figures(*model, "--mean", "0", "--std", "1")[2] == ["near_chance"]
+    assert figures(*model, "--mean", "0", "--std", "1", LOW)[2] == ["near_chance"]
 
 
 def test_normalisation_keeps_the_model_contract():
@@ -437,14 +439,11 @@ def test_timm_models_normalise_inside():
     save_file(trained.state_dict(), "hub/model.safetensors")
     expected = trained((x - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1))
     labelled = x, torch.zeros(2, dtype=torch.long)
-    for model, is_warned in (
-        (trained, True),
-        (lambda x: trained(x), True),
-        (lambda x: trained(x - 0.5), False),
-        (normalized(trained, Normalize([0], [1])), False),
-    ):
-        warnings = rvbench.evaluate(model, labelled, "fgsm", 0).warnings
-        assert ("not_normalized" in [warning.code for warning in warnings]) == is_warned
+    for model in (trained, lambda x: trained(x)):
+        with pytest.raises(UserError, match="mean=0 std=1"):
+            rvbench.evaluate(model, labelled, "fgsm", 0)
+    for model in (lambda x: trained(x - 0.5), normalized(trained, Normalize([0], [1]))):
+        assert not rvbench.evaluate(model, labelled, "fgsm", 0).warnings
     assert torch.equal(load_model("timm:local-dir:hub").model.eval()(x), expected)
 
     own = load_model("timm:test_resnet", weights=Path("hub/model.safetensors"), arguments={"num_classes": "4"})
