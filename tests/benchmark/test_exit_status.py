@@ -106,6 +106,6 @@ def build():
 def test_json_stays_valid_whatever_prints():
     Path("noisy.py").write_text(NOISY)
     command = [sys.executable, "-m", "rvbench", "run", "--model", "noisy.py:build", "--attack", "fgsm", "--n", "4"]
-    done = subprocess.run([*command, "--json"], capture_output=True, text=True, check=True)
+    done = subprocess.run([*command, "--eps", "0", "--json"], capture_output=True, text=True, check=True)
     assert json.loads(done.stdout)[0]["n"] == 4
     assert all(said in done.stderr for said in ("from C", "descriptor", "from Python", "a child", "at exit"))
