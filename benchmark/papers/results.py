@@ -73,9 +73,13 @@ class Archive:
         return {entry["key"]: entry for entry in self.store.all(ENTRIES)}
 
     @cached_property
+    def detections(self) -> list[Json]:
+        return list(self.store.all("detections"))
+
+    @cached_property
     def records(self) -> dict[str, Json]:
-        kinds = ("runs", "transfers", "detections")
-        records = {fingerprint(record): record for kind in kinds for record in self.store.all(kind)}
+        stored = [*self.store.all("runs"), *self.store.all("transfers"), *self.detections]
+        records = {fingerprint(record): record for record in stored}
         # A record that was stored with whole paths has entries that name it by those.
         older = [each for each in records.values() if each["provenance"] != without_paths(each["provenance"])]
         return records | {_fingerprint(each, each["provenance"]): each for each in older}

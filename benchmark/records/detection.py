@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.stats import mannwhitneyu
 
 from rvbench.records.schema import Json
 from rvbench.records.statistics import accuracy_interval
@@ -40,12 +38,15 @@ def attackers_choice(candidates: Sequence[DetectorScores]) -> np.ndarray:
 
 def auroc(positives: np.ndarray, negatives: np.ndarray) -> float:
     """The chance that a positive scores above a negative, with ties counted as half."""
+    from scipy.stats import mannwhitneyu  # it takes a second to import, and reports never need it
+
     wins = mannwhitneyu(positives.ravel(), negatives.ravel(), method="asymptotic").statistic
     return float(wins / (positives.size * negatives.size))
 
 
 def auroc_interval(area: float, positives: int, negatives: int) -> tuple[float, float]:
     """Newcombe's score interval with Hanley and McNeil's variance, which does not collapse at an area of 0 or 1."""
+    from scipy.optimize import brentq
 
     def excess(true: float) -> float:
         spread = 1 + ((positives + negatives) / 2 - 1) * ((1 - true) / (2 - true) + true / (1 + true))

@@ -33,7 +33,7 @@ def total_effort(parts: Sequence[Effort], warnings: Sequence[Finding] = ()) -> E
     }
 
 
-def robust_outcomes(run: StoredRun) -> Outcomes:
+def robust_outcomes(run: Mapping[str, Any]) -> Outcomes:
     return Outcomes.from_json(run["outcomes"]["robust"])
 
 

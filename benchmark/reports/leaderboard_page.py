@@ -11,16 +11,16 @@ from markupsafe import Markup, escape
 from rvbench.core.outputs import write_output
 from rvbench.core.privacy import without_paths
 from rvbench.core.radius import format_eps
-from rvbench.papers.claims import claims_at
-from rvbench.papers.experiment import load_papers
+from rvbench.papers.experiment import Paper, load_papers
 from rvbench.papers.results import Archive, Results
-from rvbench.records.ranking import STRONG_ATTACKS
+from rvbench.records.ranking import STRONG_ATTACKS, weakening_changes
 from rvbench.records.schema import Json, RankedRow
 from rvbench.records.store import Store
+from rvbench.records.summaries import changes_label
 from rvbench.reports.page.boards import page_boards
 from rvbench.reports.page.models import ModelFacts
-from rvbench.reports.papers import claims_section
 from rvbench.reports.tables import percent
+from rvbench.reports.verdicts import Judged, grounds, headline, judged_claims
 
 GLOSSARY = Path(__file__).with_name("page") / "glossary.toml"
 TEMPLATE = Path(__file__).with_name("leaderboard.html")
@@ -36,8 +36,7 @@ def write_page(rows: Sequence[RankedRow], store: Store, path: Path) -> None:
     """With no rows, the page says how to make some."""
     archive, papers = Archive(store), load_papers("all")
     glossary = read_glossary()
-    results = [Results(archive, paper, scale) for paper in papers for scale in archive.scales(paper)]
-    results = list(filter(_has_records, results))
+    claims = [(paper, scales) for paper in papers if (scales := _judged_scales(archive, paper))]
     environment = Environment(
         loader=FileSystemLoader(TEMPLATE.parent),
         autoescape=True,
@@ -46,20 +45,26 @@ def write_page(rows: Sequence[RankedRow], store: Store, path: Path) -> None:
         lstrip_blocks=True,
         finalize=_public,
     )
-    environment.filters |= {"percent": percent, "radius": format_eps}
+    environment.filters |= {"percent": percent, "radius": format_eps, "weakening_changes": weakening_changes}
     environment.globals |= {"glossary": glossary, "strong_attacks": sorted(STRONG_ATTACKS, reverse=True)}
-    environment.globals |= {"rows_at_once": ROWS_AT_ONCE, "command": _command}
-    page = environment.get_template(TEMPLATE.name).render(
-        boards=page_boards(rows, archive, ModelFacts(rows, papers, results, glossary["defenses"])),
-        claims=[(each.paper.title, claims_section(each)) for each in results if claims_at(each)],
-    )
+    environment.globals |= {"rows_at_once": ROWS_AT_ONCE, "command": _command, "setting": _setting}
+    environment.globals |= {"grounds": grounds, "headline": headline}
+    boards = page_boards(rows, archive, ModelFacts(papers, glossary["defenses"]))
+    page = environment.get_template(TEMPLATE.name).render(boards=boards, papers=claims)
     with write_output(path) as file:
         file.write(page.encode(errors="backslashreplace"))
 
 
-def _has_records(results: Results) -> bool:
-    """A variant that was given a path is found only with the whole path, which the store does not keep."""
-    return any(results.record(job) for each in results.paper.exhibits.values() for job in each.jobs(results.scale))
+def _judged_scales(archive: Archive, paper: Paper) -> list[tuple[Results, list[Judged]]]:
+    """The claims that have been run at each scale. The best scale comes first, and variants last."""
+    scales = [Results(archive, paper, each) for each in sorted(archive.scales(paper), key=lambda s: bool(s.settings))]
+    judged = [(results, [each for each in judged_claims(results) if each.has_run]) for results in scales]
+    return [(results, claims) for results, claims in judged if claims]
+
+
+def _setting(name: str, value: object) -> str:
+    typed = changes_label({name: value})
+    return f"{name}={value:.4g}" if isinstance(value, float) and "/" not in typed else typed
 
 
 def _public(value: object) -> object:
@@ -70,4 +75,4 @@ def _public(value: object) -> object:
 def _command(text: str) -> Markup:
     """Each flag gets an element of its own, or else a line could break between its hyphens."""
     marked = re.sub(r"(?<= )--[a-z-]+(?= )", r"<span>\g<0></span>", str(escape(without_paths(text))))
-    return Markup(f'<code class="command">{marked}</code>')
+    return Markup(f'<div class="typed"><code class="command">{marked}</code><button class="copy">Copy</button></div>')

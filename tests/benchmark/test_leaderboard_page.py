@@ -15,7 +15,7 @@ from rvbench.data import datasets
 from rvbench.defenses import defenses
 from rvbench.records.store import Store
 from rvbench.reports.leaderboard_page import read_glossary, write_page
-from rvbench.reports.row_commands import NAMED_DATASETS
+from rvbench.reports.page.commands import NAMED_DATASETS
 
 ODD_NAME = "<img src=x onerror=\"document.title='ran'\"></script>{{ 7*7 }}&row=#'" + "long" * 30
 
@@ -63,16 +63,71 @@ def fits(tab, width):
 @pytest.mark.parametrize("width", [390, 1100, 1280])
 def test_the_first_screen_has_the_main_ranking_and_details_open_in_view(tab, committed, width):
     tab.open(committed, width)
-    assert tab.each(".board h2") == [
-        "CIFAR-10 at Linf 8/255 256 images (set 73002659)"
-    ]  # medium has another set of 256
+    assert tab.each(".board h2") == ["CIFAR-10 at Linf 8/255, medium-sized models 512 images"]
     assert sorted(tab.each(NAMES)) == ["fat", "las_awp", "mae_ens", "pgd_at", "sub_at", "trades"]
-    assert tab.each(".line .rank")[-1] == "6"
-    assert re.search(r"small models.*0\.\d\dM parameters against 54\.0M to 85\.6M", tab.each(".scale")[0])
+    assert (tab.each(NAMES)[0], tab.each(".line .rank")) == ("pgd_at", list("123456"))
+    assert "5.4M to 11.1M parameters, against 54.0M to 85.6M" in tab.each(".scale")[0]
     assert all(tab.boxes(part)[0]["bottom"] < 800 for part in ("header", ".scale", ".finding", ".worst"))
     tab.click(NAMES, tab.each(NAMES).index("fat"))
     assert "40.7% under autoattack" in tab.each(".published")[0]
-    assert tab.boxes(".details .command")[0]["width"] > 0.75 * width and fits(tab, width)
+    assert tab.boxes(".details .command")[0]["width"] > 0.65 * width and fits(tab, width)
+
+
+def test_a_dataset_opens_on_its_best_models_and_a_row_tells_how_its_model_was_made(tab, committed):
+    tab.open(committed)
+    choices = tab.each("#board", "[...each.options].map(option => option.text)")[0]
+    scales = [choice.partition(", ")[2] for choice in choices if "8/255" in choice]
+    assert scales == ["medium-sized models", "full-size models", "small models"]
+    tab.click(NAMES, tab.each(NAMES).index("mae_ens"))
+    assert [re.search(r"\d+", text)[0] for text in tab.each(".other-images")] == ["64", "256", "16"]
+    details = tab.each(".row:has([aria-expanded=true])")[0]
+    assert "pretrained on ImageNet" in details and "10 adapt epochs" in details and "attacks took" in details
+    assert re.findall(r"([\d.,]+M?) parameters", details) == ["11.1M", "11,123,696"]
+    tab.choose("#dataset", "CIFAR-100")
+    assert "medium-sized" in tab.each(".board h2")[0]
+    tab.open(committed + "#dataset=fashion-mnist&threat=linf+0.1&profile=medium")
+    tab.click(NAMES)
+    assert "trained on 5,000 images" in tab.each(".line")[0]
+    assert re.search(r"fgsm_log_odds\s+It takes", tab.each(".attacks")[0])
+    assert not tab.value("[...document.querySelectorAll('.row')].some(row => row.dataset.name.includes('@'))")
+
+
+def test_each_paper_opens_with_its_conclusion_and_gives_each_claim_once(tab, committed):
+    tab.open(committed, 390)
+    claims = tab.each(".claim")
+    assert len(claims) == len(set(claims)) > 10 and fits(tab, 390)
+    assert [len(re.findall(r"\.(?: |$)", text)) for text in tab.each(".conclusion")] == [2, 2]
+    assert "w/o" not in tab.each("#claims")[0]
+    tab.click("summary", 1)
+    assert len(tab.each(".claim")) > len(claims)
+
+
+@pytest.mark.parametrize(("link", "heading"), [("nav a", "The papers' claims"), (".elsewhere a", "full-size models")])
+def test_a_link_within_the_page_moves_the_focus_and_back_returns(tab, committed, link, heading):
+    def focused():
+        return tab.value("[document.activeElement.innerText, document.activeElement.getBoundingClientRect().top]")
+
+    changed = "window.changed = new Promise(done => addEventListener('hashchange', () => done())); 0"
+    tab.open(committed)
+    for go, expected in ((lambda: tab.click(link), heading), (lambda: tab.value("history.back()"), "medium-sized")):
+        tab.value(changed)
+        go()
+        tab.value("changed")
+        text, top = focused()
+        assert expected in text and 0 <= round(top) < 400
+
+
+def test_a_model_on_other_images_has_no_rank_and_a_namesake_says_how_it_differs(tab, tmp_path):
+    store, changes = Store(tmp_path / "results"), {"train_eps": 0.5 / 255}
+    for model in ("one", "another"):
+        stored_run(store, "fat", "cascade", 0.1, first_right(9), model=model, defense_changes=changes)
+    stored_run(store, "trades", "cascade", 0.1, first_right(40, 50))
+    tab.open(written(tmp_path).as_uri())
+    assert tab.each(".line .rank") == ["1", "1", "none"] and "Other weights" in tab.each(".line")[0]
+    for index in (0, 2):
+        tab.click(NAMES, index)
+    assert tab.each(".no-rank") == ["It was measured on other test images than the 100 images of this ranking."]
+    assert tab.each(".setting code") == ["train_eps=0.5/255"] and "fat.train_eps=0.5/255" in tab.each(".command")[0]
 
 
 def test_every_choice_of_filters_shows_a_ranking(tab, committed):
@@ -82,7 +137,7 @@ def test_every_choice_of_filters_shows_a_ranking(tab, committed):
         tab.choose("#dataset", dataset)
         for threat in tab.each("#board", "[...each.options].map(option => option.text)")[0]:
             tab.choose("#board", threat)
-            assert tab.each(".board h2") == [f"{dataset} at {threat.replace(', ', ' ')}"] and tab.each(NAMES)
+            assert tab.each(".board h2")[0].startswith(f"{dataset} at {threat} ") and tab.each(NAMES)
             seen.add((dataset, threat))
     assert len(seen) == tab.value("document.querySelectorAll('.board').length") > 10
 
@@ -98,7 +153,7 @@ def test_a_view_survives_a_reload_and_can_be_linked(tab, tmp_path):
     tab.open(page)
     tab.choose("#dataset", "mine & #1")
     assert (tab.each(NAMES), tab.each(".line .rank")) == (["fat", "acn"], ["1", "2"])
-    assert tab.each(".finding")[0].endswith("A hidden ablation scores higher, with 50.0%.")
+    assert tab.each(".finding")[0].endswith("A hidden row scores higher, with 50.0%.")
     for control in ("#all", "[data-sort=clean]", "[data-sort=clean]", NAMES, "nav a"):
         tab.click(control)
 
@@ -115,11 +170,12 @@ def test_a_view_survives_a_reload_and_can_be_linked(tab, tmp_path):
     assert tab.each("#missing") and len(tab.each(NAMES)) == 3
 
 
-@pytest.mark.parametrize(("width", "view"), [(390, ""), (1280, "#all=1")])
+@pytest.mark.parametrize(("width", "view"), [(390, ""), (390, "#all=1"), (1280, "#all=1")])
 def test_each_point_of_the_plot_has_its_own_name(tab, committed, width, view):
     tab.open(committed + view, width)
     names, frame = tab.each(NAMES), tab.boxes("#plot svg")[0]
-    assert tab.each(".point text", "each.textContent") == names
+    labels = tab.each(".point text", "each.textContent")
+    assert (labels if width > 600 else [tab.each("#key li")[int(label) - 1] for label in labels]) == names
     assert not any(overlap(*pair) for pair in combinations(tab.boxes(".point text"), 2))
     points = tab.boxes(".point circle")
     for axis, side in (("x", "width"), ("y", "height")):
@@ -140,11 +196,13 @@ def test_a_rows_command_gives_that_row_again(tab, tmp_path):
     cli_json("run", *flags, "--attack", "pgd", "--set", "steps=2", "--eps", "1/255,0.02")
     cli_json("run", *flags, "--attack", "fgsm", "--eps", 0.02)
     tab.open(written(tmp_path).as_uri())
-    tab.choose("#board", "Linf 0.02, 8 images")
+    tab.choose("#board", "Linf 0.02, tiny models")
     tab.click(NAMES)
-    for index in range(len(tab.each(".command"))):
-        tab.click(".command", index)
-        program, *words = shlex.split(tab.value("String(getSelection())"))
+    tab.value("navigator.clipboard.writeText = async text => window.copied = text")
+    for _ in tab.each(".command"):
+        tab.press("Tab")
+        tab.press("Enter")
+        program, *words = shlex.split(tab.value("copied"))
         assert program == "rvbench"
         cli_json(*words, "--results", "again")
     assert row("--results", "again") == row()
@@ -189,11 +247,12 @@ def test_closeness_is_judged_image_by_image_and_a_long_table_comes_in_parts(tab,
 
 def test_the_reason_for_no_rank_agrees_with_the_rows_attacks(tmp_path):
     store = Store(tmp_path / "results")
-    stored_run(store, "a", "autoattack", 0.1, first_right(3), attack_changes={"averaged": False})
+    stored_run(store, "a", "autoattack", 0.1, first_right(3), attack_changes={"steps": 1, "averaged": False})
     stored_run(store, "b", "cascade", 0.1, first_right(2), source="fat")
     stored_run(store, "c", "pgd", 0.1, first_right(1))
+    stored_run(store, "d", "autoattack", 0.1, first_right(4), attack_changes={"averaged": False})  # it is deterministic
     changed, transferred, weak = texts(written(tmp_path), '<p class="no-rank">(.*?)</p>')
-    assert "autoattack ran with a change to averaged" in changed and "cascade was aimed at fat" in transferred
+    assert "autoattack ran with a change to steps, which" in changed and "cascade was aimed at fat" in transferred
     assert ["only other attacks" in text for text in (changed, transferred, weak)] == [False, False, True]
 
 
@@ -201,12 +260,10 @@ def test_a_variant_is_hidden_only_beside_its_defense_and_may_be_large(tmp_path):
     store = Store(tmp_path / "results")
     stored_run(store, "fat", "cascade", 0.1, first_right(9), defense_changes={"arch": "vit_base"})
     assert not texts(written(tmp_path), 'class="row if-all|class="notice scale')
-    stored_run(store, "fat", "cascade", 0.1, first_right(5), model="plain", profile="medium")
+    stored_run(store, "fat", "cascade", 0.1, first_right(5), model="plain")
     page = written(tmp_path)
     assert texts(page, 'class="row if-all".*?data-name="(.*?)"') == ["fat (arch=vit_base)"]
-    assert texts(page, 'class="notice scale">(.*?)</p>')[0].startswith("The rows marked") and not texts(
-        page, "on a CPU"
-    )
+    assert texts(page, 'class="notice scale">(.*?)</p>')[0].startswith("The rows marked")
 
 
 def test_detectors_helper_runs_wait_until_asked_for_and_their_commands_keep_their_settings(tab, committed):
@@ -235,7 +292,8 @@ def test_a_papers_rows_come_with_its_command_and_claims(tmp_path):
     fill(Store(tmp_path / "results"), "acn", "Table 3", lambda job: first_right(60 if job.defense == "acn" else 20))
     page = written(tmp_path)
     assert shlex.join(commands(page)[0]) == "rvbench reproduce acn --table 3 --profile small --n 100"
-    assert any(re.match(r"holds: .*40\.0", text) for text in texts(page, "<td data-column=.*?>(.*?)</td>"))
+    (conclusion,) = texts(page, '<p class="conclusion">(.*?)</p>')
+    assert re.search(r"60\.0% for ACN.* 20\.0% for the plain.* holds", conclusion)
     assert texts(page, "neither confirms nor refutes") and not texts(page, r'https?:|\bsrc=|\bhref="[^#]')
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rvbench.records.schema import RankedRow
+from rvbench.records.schema import Json
 from rvbench.records.statistics import paired_difference
 from rvbench.records.summaries import robust_outcomes
 
@@ -32,7 +32,7 @@ class Standing:
         return next((gap for gap in self.gaps if not gap.is_clear), None)
 
 
-def standings(rows: Sequence[RankedRow]) -> dict[str, Standing]:
+def standings(rows: Sequence[Json]) -> dict[str, Standing]:
     """The standing of each ranked row, under its model's digest. The rows come in the order of their ranks."""
     ranked = [row for row in rows if row["rank"]]
     scores = [robust_outcomes(row).per_sample for row in ranked]

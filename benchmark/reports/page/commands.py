@@ -7,8 +7,8 @@ from typing import Any
 
 from rvbench.core.radius import format_eps, parse_number
 from rvbench.papers.results import Archive, fingerprint
-from rvbench.records.schema import Json, RankedRow, StoredRun
-from rvbench.records.summaries import attack_label
+from rvbench.records.schema import Json, StoredRun
+from rvbench.records.summaries import attack_label, changes_label
 
 # The registry would import torch.
 NAMED_DATASETS = ("cifar10", "cifar100", "fashion-mini", "fashion-mnist", "tiny-imagenet")
@@ -20,13 +20,12 @@ class RowCommands:
     def __init__(self, archive: Archive) -> None:
         self.archive = archive
         self.of_papers = {entry["record"]: entry["command"] for entry in archive.entries.values() if "record" in entry}
-        self.detections = list(archive.store.all("detections"))
-        self.detectors = {record["detector"] for record in self.detections}
+        self.detectors = {record["detector"] for record in archive.detections}
         self.by_test = defaultdict(list)
-        for record in self.detections:
+        for record in archive.detections:
             self.by_test[_test_of(record, record["detector"])].append(record)
 
-    def __call__(self, row: RankedRow) -> list[str]:
+    def __call__(self, row: Json) -> list[str]:
         commands, alike = [], defaultdict(list)
         for run in row["runs"]:
             # A paper may sample its images, and `run` cannot.
@@ -98,7 +97,13 @@ def _typed(method: str) -> str:
 
 def _set_words(method: str, changes: Json) -> list[str]:
     prefix = f"{method}." if method else ""
-    return [word for key, value in changes.items() for word in ("--set", f"{prefix}{key}={value}")]
+    return [word for key, value in changes.items() for word in ("--set", prefix + _assignment(key, value))]
+
+
+def _assignment(key: str, value: Any) -> str:
+    """As in a name, such as eps=0.5/255, where that is exact."""
+    typed = changes_label({key: value})
+    return f"{key}={value}" if isinstance(value, float) and parse_number(typed.partition("=")[2]) != value else typed
 
 
 def _test_words(run: StoredRun, radii: list[float]) -> list[str]:
