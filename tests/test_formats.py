@@ -39,6 +39,21 @@ def test_a_model_stored_without_its_description_stays_ranked_but_answers_for_no_
     assert rows[("fgsm",)] == known["key"][:8] != rows[("pgd",)]
 
 
+def test_older_records_are_read_in_todays_shape_and_keep_what_names_them():
+    for kind in ("runs", "transfers"):
+        files = sorted((SAMPLES / "store" / kind).glob("*.json"))
+        for file, record in zip(files, Store(SAMPLES / "store").all(kind), strict=True):
+            stored = json.loads(file.read_text())["record"]
+            assert "training" not in stored and record["training"]["architecture"]
+            assert stored.items() <= record.items() and ("success_rate" in record) == (kind == "transfers")
+
+
+def test_a_model_that_was_stored_under_two_keys_has_one_row():
+    rows = rvbench.leaderboard(ROOT / "results", dataset="cifar10", eps="8/255")
+    (row,) = (row for row in rows if (row["profile"], row["defense_changes"]) == ("small", {"head": "linear"}))
+    assert row["rank"] and len(row["attacks"]) == 3
+
+
 def test_a_newer_format_is_refused_rather_than_misread(tmp_path):
     shutil.copytree(SAMPLES / "store", tmp_path / "results")
     file = next((tmp_path / "results/runs").iterdir())

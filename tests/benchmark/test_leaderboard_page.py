@@ -297,6 +297,15 @@ def test_a_papers_rows_come_with_its_command_and_claims(tmp_path):
     assert texts(page, "neither confirms nor refutes") and not texts(page, r'https?:|\bsrc=|\bhref="[^#]')
 
 
+def test_an_attack_that_was_measured_again_counts_both_times_and_has_one_command(tmp_path):
+    store = Store(tmp_path / "results")
+    for right in (first_right(60), first_right(70)[::-1]):
+        fill(store, "acn", "Table 3", lambda job, right=right: right)
+    assert {row["robust_accuracy"] for row in cli_json("leaderboard")} == {0.3}
+    assert "30.0 [" in cli("tables", "acn", "--table", 3).stdout
+    assert {words[1] for words in commands(written(tmp_path))} == {"reproduce"}
+
+
 @pytest.mark.parametrize(("kind", "registry"), [("attacks", attacks), ("defenses", defenses)])
 def test_every_built_in_method_is_explained(kind, registry):
     built_in = {name for name in registry.names() if registry[name].__module__.startswith("rvbench.")}

@@ -76,7 +76,7 @@ def test_any_table_compiles_and_fits_the_text_width():
         tables.append(tabular(Table(text(), header, rows)))
     body = "\n\n".join(tables)
     Path("all.tex").write_text(
-        rf"\documentclass{{article}}\usepackage{{booktabs,graphicx}}\parindent=0pt\begin{{document}}{body}\end{{document}}"
+        rf"\documentclass{{article}}\usepackage{{booktabs,graphicx}}\begin{{document}}{body}\end{{document}}"
     )
     done = subprocess.run(["pdflatex", "-interaction=nonstopmode", "all"], capture_output=True, errors="replace")
     assert done.returncode == 0 and re.findall(r"Overfull \\hbox.*", done.stdout) == []

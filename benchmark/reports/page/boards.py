@@ -27,7 +27,7 @@ def page_boards(rows: Sequence[RankedRow], archive: Archive, facts: ModelFacts) 
     if sum(map(len, extras)) == sum(map(len, groups)):
         extras = [{} for _ in groups]
     boards = [_board(group, extra, commands, facts) for group, extra in zip(groups, extras, strict=True)]
-    alike = defaultdict(list)
+    alike: dict[tuple, list[Json]] = defaultdict(list)
     for board in sorted(boards, key=lambda board: board["best"], reverse=True):
         board["alike"] = alike[board["dataset"], board["threat"]]
         board["alike"].append(board)
@@ -49,7 +49,8 @@ def _one_row_each(rows: Sequence[Json]) -> list[Json]:
     """Only the rows on the best-covered images keep a rank. A model's other rows go into its first as `elsewhere`."""
     ranked = Counter(row["images"] for row in rows if row["rank"])
     main = max(rows, key=lambda row: (ranked[row["images"]], row["n"]))["images"]
-    kept, by_model = [], defaultdict[tuple, list[Json]](list)
+    kept: list[Json] = []
+    by_model: dict[tuple, list[Json]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: (row["images"] != main, not row["strong"], -row["n"])):
         namesakes = by_model[row["provenance"]["weights_sha256"], defense_label(row)]
         if first := next((each for each in namesakes if each["images"] != row["images"]), None):

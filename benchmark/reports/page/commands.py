@@ -27,9 +27,14 @@ class RowCommands:
 
     def __call__(self, row: Json) -> list[str]:
         commands, alike = [], defaultdict(list)
+        # A paper may sample its images, and `run` cannot. Its command also stands for earlier versions of the attack.
+        of_papers = {
+            (attack_label(run), run["seed"]): command
+            for run in row["runs"]
+            if self.of_papers and (command := self.of_papers.get(fingerprint(run)))
+        }
         for run in row["runs"]:
-            # A paper may sample its images, and `run` cannot.
-            if self.of_papers and (command := self.of_papers.get(fingerprint(run))):
+            if command := of_papers.get((attack_label(run), run["seed"])):
                 commands.append(command)
             elif detections := self.by_test.get(_test_of(run, run["source"])):
                 commands += _detect_commands(run, detections)
