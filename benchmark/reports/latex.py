@@ -35,7 +35,7 @@ _ESCAPES |= {char: f"${command}$" for char, command in _MATHEMATICS.items()}
 
 _SHRUNK = r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
 _MOST_BESIDE = 4  # with more columns of intervals than this, they go below their figures
-_TEXT_WIDTH, _HEADING_WIDTH = 40, 14  # characters in a line
+_TEXT_WIDTH, _HEADING_WIDTH = 28, 14  # characters in a line
 
 
 def latex_text(text: str) -> str:
@@ -53,6 +53,7 @@ def tabular(table: Table) -> str:
     header = [_heading(*each) for each in zip(table.header, layout, strict=True)]
     rows = [[_cell(*each) for each in zip(row, splits, strict=True)] for row in table.rows]
     heading, *lines = (" & ".join(row) + r" \\" for row in [header, *rows])
+    lines = [line + r"\addlinespace" * (r"\begin{tabular}" in line) for line in lines]  # after a row of several lines
     start = _SHRUNK + r"{\begin{tabular}{" + "".join(layout) + "}"
     return "\n".join([start, r"\toprule", heading, r"\midrule", *lines, r"\bottomrule", r"\end{tabular}}"])
 
