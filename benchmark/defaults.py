@@ -2,6 +2,8 @@
 
 DEFAULT_DATASET = "fashion-mini"
 DEFAULT_ATTACK = "cascade"
+DEFAULT_RESULTS = "rvbench-results"
+DEFAULT_PAPER_PROFILE = "small"
 
 # Test images where --n is not given; a smaller test set is used whole.
 RUN_IMAGES = {"quick": 128, "small": 1000, "medium": 1000, "gpu": 10_000, "paper": 10_000}

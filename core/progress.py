@@ -15,6 +15,10 @@ def show_progress(visible: bool = True) -> None:
     _visible = visible
 
 
+def shows_progress() -> bool:
+    return _visible
+
+
 def say(message: str) -> None:
     if _visible:
         tqdm.write(message, file=sys.stderr)

@@ -151,9 +151,7 @@ class Command:
         context.set_forkserver_preload(["rvbench.api.run", "rvbench.api.train", "torch._dynamo", "pytest"])
         self.output = str(Path(f"command-{time.monotonic_ns()}").resolve())
         environment = {**os.environ, **{name: str(value) for name, value in environment.items()}}
-        self.process = context.Process(
-            target=_run, args=(arguments, environment, Path.cwd(), self.output, prepare), daemon=True
-        )
+        self.process = context.Process(target=_run, args=(arguments, environment, Path.cwd(), self.output, prepare))
         self.process.start()
 
     def wait(self):

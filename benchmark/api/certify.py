@@ -1,23 +1,23 @@
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Unpack
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rvbench.api.keywords import Location, findings_of, public
+from rvbench.api.keywords import public
+from rvbench.api.measuring import measured, only_record
+from rvbench.api.messages import findings_of
 from rvbench.api.notebooks import figures_html
-from rvbench.api.options import ModelOptions
-from rvbench.api.pictures import picture_path
-from rvbench.catalogue.setup import Given, Methods, Models, Radii, Setup, threats_of
-from rvbench.catalogue.subjects import named_subjects, one_subject
+from rvbench.api.outputs import picture_path
+from rvbench.catalogue.setup import Setup
+from rvbench.catalogue.subjects import one_subject, subjects_of
 from rvbench.core.errors import Finding, UserError
-from rvbench.evaluation.certification import Certification
-from rvbench.evaluation.failures import Failure, PartlyFailed
-from rvbench.evaluation.measures import Subject, run_measures
+from rvbench.evaluation.measures.certification import Certification
+from rvbench.evaluation.measures.per_image import PerImage, complete_records
+from rvbench.options import Options
 from rvbench.records.certificates import proven, with_attacks
-from rvbench.records.naming import Naming
-from rvbench.records.schema import CertificateRecord, Json
+from rvbench.records.schema import CertificateRecord
 from rvbench.records.summaries import public_fields
 from rvbench.reports.tables import percent
 
@@ -39,26 +39,15 @@ class Certificate:
         return figures_html({"n": str(self.n), **figures}, self.warnings)
 
 
-@public
-def certify(
-    model: Any = None,
-    data: Any = None,
-    eps: float | str | None = None,
-    *,
-    defense: Given | None = None,
-    norm: str = "linf",
-    plot: Location | None = None,
-    **options: Unpack[ModelOptions],
-) -> Certificate:
+@public("model", "data", "eps")
+def certify(options: Options) -> Certificate:
     """The share of images on which a ReLU network is proven right at every point within `eps`."""
-    measures = [Certification(threat) for threat in threats_of(eps, norm)]
-    if len(measures) > 1:
+    setup, subject = one_subject(options)
+    if len(setup.threats) > 1:
         raise UserError("certify takes one radius. Call it once for each.")
-    setup, subject = one_subject(model, data, defense, measures[0].threat.norm, options)
-    records, failures = _certify([subject], measures, setup, plot)
-    if failures:
-        raise failures[0].error
-    (record,) = records
+    picture, task = picture_path(setup), PerImage(subject, Certification(setup.threats[0]))
+    record = only_record(setup, subject, [task], lambda: with_attacks([task.record], setup.store))
+    _draw([record], picture)
     return Certificate(
         **{name: record[name] for name in ("certified_accuracy", "clean_accuracy", "n", "seconds")},
         ci95=tuple(record["certified_ci95"]),
@@ -67,37 +56,22 @@ def certify(
     )
 
 
-@public
-def certificate_records(
-    defense: Methods | None = None,
-    eps: Radii | None = None,
-    *,
-    model: Models | None = None,
-    norm: str = "linf",
-    plot: Location | None = None,
-    **options: Unpack[ModelOptions],
-) -> list[CertificateRecord]:
+def certificate_records(options: Options) -> list[CertificateRecord]:
     """What `rvbench certify --json` prints."""
     setup = Setup(**options)
-    measures = [Certification(threat) for threat in threats_of(eps, norm)]
-    stored, failures = _certify(named_subjects(setup, defense, model, measures[0].threat.norm), measures, setup, plot)
-    records = list(map(public_fields, stored))
-    if failures:
-        raise PartlyFailed(failures, records)
+    measures, picture, subjects = list(map(Certification, setup.threats)), picture_path(setup), subjects_of(setup)
+    tasks = [PerImage(subject, measure) for subject in subjects for measure in measures]
+
+    def stored() -> list[Any]:
+        return with_attacks([record for group in complete_records(tasks) for record in group], setup.store)
+
+    records = measured(setup, subjects, tasks, stored)
+    _draw(records, picture)
     return records
 
 
-def _certify(
-    subjects: Sequence[Subject], measures: Sequence[Certification], setup: Setup, plot: Location | None
-) -> tuple[list[Json], list[Failure]]:
-    naming, picture = Naming.of(setup.name, [named.name for named, _ in subjects]), picture_path("--plot", plot, setup)
-    groups, failures = run_measures(
-        subjects, lambda conditions: [(measure, conditions.images) for measure in measures], setup.store, setup.where
-    )
-    records = naming.applied((record for group in groups for record in group), setup.store)
-    records = with_attacks(records, setup.store)
-    if picture and not failures:
+def _draw(records: list[Any], picture: Path | None) -> None:
+    if picture:
         from rvbench.reports.measure_plots import plot_certificates
 
         plot_certificates(list(map(public_fields, records)), picture)
-    return records, failures

@@ -1,37 +1,23 @@
 from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any
 
-from rvbench.api.keywords import Location, public
-from rvbench.api.leaderboard import matching, rows_of
+from rvbench.api.keywords import public
+from rvbench.api.leaderboard import matching, rows_of, stored_in
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.keys import digest
+from rvbench.options import Options
 from rvbench.records.comparisons import robust_comparison, transfer_comparison
 from rvbench.records.naming import with_stored_names
 from rvbench.records.ranking import board_of, row_names
 from rvbench.records.schema import Comparison
-from rvbench.records.store import Store
 from rvbench.records.summaries import attack_label, defense_label
 
-Measure = Literal["robust", "transfer", "all"]
 
-
-@public
-def compare(
-    first: str,
-    second: str,
-    results: Location,
-    *,
-    dataset: str | None = None,
-    norm: str | None = None,
-    eps: str | float | None = None,
-    measure: Measure = "all",
-) -> list[Comparison]:
+@public("first", "second", "results")
+def compare(options: Options) -> list[Comparison]:
     """First minus second, paired by image, wherever the store has both under the same attacks, images and threat."""
-    if measure not in get_args(Measure):
-        raise unknown_name("measure", str(measure), get_args(Measure))
-    store = Store(Path(results).expanduser())
-    runs, transfers = matching(store, ("runs", "transfers"), dataset, norm, eps)
+    first, second, measure, store = options["first"], options["second"], options["measure"], stored_in(options)
+    runs, transfers = matching(store, ("runs", "transfers"), options)
     rows, transfers = rows_of(runs, store), list(map(_as_row, with_stored_names(transfers, store)))
     for name in (first, second):
         if not any(name in row_names(row) for row in [*rows, *transfers]):

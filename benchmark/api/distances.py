@@ -1,25 +1,24 @@
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Unpack
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rvbench.api.keywords import Location, findings_of, public
+from rvbench.api.keywords import public
+from rvbench.api.measuring import measured, only_record
+from rvbench.api.messages import findings_of
 from rvbench.api.notebooks import figures_html
-from rvbench.api.options import ModelOptions
-from rvbench.api.pictures import picture_path
-from rvbench.attacks.minimal_distance.search import STEPS
-from rvbench.catalogue.setup import Given, Methods, Models, Radii, Setup, threats_of
-from rvbench.catalogue.subjects import named_subjects, one_subject
+from rvbench.api.outputs import picture_path
+from rvbench.catalogue.setup import Setup, threats_of
+from rvbench.catalogue.subjects import one_subject, subjects_of
 from rvbench.core.errors import Finding
-from rvbench.core.radius import parse_eps, parse_norm
+from rvbench.core.radius import parse_eps
 from rvbench.evaluation.distances import MinimalDistance
-from rvbench.evaluation.failures import Failure, PartlyFailed
-from rvbench.evaluation.measures import Subject, run_measures
+from rvbench.evaluation.measures.per_image import PerImage
+from rvbench.options import Options
 from rvbench.records.distances import accuracy_curve, as_array
-from rvbench.records.naming import Naming
-from rvbench.records.schema import DistanceRecord, Json
+from rvbench.records.schema import DistanceRecord
 from rvbench.records.summaries import public_fields
 from rvbench.reports.tables import percent
 
@@ -46,24 +45,13 @@ class Distances:
         return figures_html(figures, self.warnings)
 
 
-@public
-def distances(
-    model: Any = None,
-    data: Any = None,
-    norm: str = "linf",
-    *,
-    defense: Given | None = None,
-    steps: int = STEPS,
-    plot: Location | None = None,
-    **options: Unpack[ModelOptions],
-) -> Distances:
-    """How far each image must be changed before the model is wrong. `steps` is the number of gradients for each."""
-    measure = MinimalDistance(parse_norm(norm), steps)
-    setup, subject = one_subject(model, data, defense, measure.norm, options)
-    records, failures = _measure([subject], measure, setup, plot)
-    if failures:
-        raise failures[0].error
-    (record,) = records
+@public("model", "data", "norm")
+def distances(options: Options) -> Distances:
+    """How far each image must be changed before the model is wrong."""
+    setup, subject = one_subject(options)
+    picture, task = picture_path(setup), PerImage(subject, _measure(setup))
+    record = only_record(setup, subject, [task], lambda: [task.record])
+    _draw([record], picture)
     median, low, high = as_array([record["median"], *record["median_ci95"]]).tolist()
     return Distances(
         **{name: record[name] for name in ("clean_accuracy", "n", "seconds")},
@@ -74,35 +62,28 @@ def distances(
     )
 
 
-@public
-def distance_records(
-    defense: Methods | None = None,
-    eps: Radii | None = None,
-    *,
-    model: Models | None = None,
-    norm: str = "linf",
-    steps: int = STEPS,
-    plot: Location | None = None,
-    **options: Unpack[ModelOptions],
-) -> list[DistanceRecord]:
+def distance_records(options: Options) -> list[DistanceRecord]:
     """What `rvbench distances --json` prints. The radii only choose the points of each `curve`."""
-    setup, threats = Setup(**options), threats_of(eps, norm)
-    measure, radii = MinimalDistance(threats[0].norm, steps), [threat.eps for threat in threats]
-    stored, failures = _measure(named_subjects(setup, defense, model, measure.norm), measure, setup, plot)
-    records = [public_fields(each | {"curve": accuracy_curve(as_array(each["distance"]), radii)}) for each in stored]
-    if failures:
-        raise PartlyFailed(failures, records)
+    setup, radii = Setup(**options | {"eps": None}), [each.eps for each in threats_of(options["eps"], options["norm"])]
+    picture, subjects = picture_path(setup), subjects_of(setup)
+    tasks = [PerImage(subject, _measure(setup)) for subject in subjects]
+
+    def with_curves() -> list[Any]:
+        stored = (task.record for task in tasks if task.record)
+        return [each | {"curve": accuracy_curve(as_array(each["distance"]), radii)} for each in stored]
+
+    records = measured(setup, subjects, tasks, with_curves)
+    _draw(records, picture)
     return records
 
 
-def _measure(
-    subjects: Sequence[Subject], measure: MinimalDistance, setup: Setup, plot: Location | None
-) -> tuple[list[Json], list[Failure]]:
-    naming, picture = Naming.of(setup.name, [named.name for named, _ in subjects]), picture_path("--plot", plot, setup)
-    groups, failures = run_measures(subjects, lambda each: [(measure, each.images)], setup.store, setup.where)
-    records = naming.applied((record for (record,) in groups), setup.store)
-    if picture and not failures:
+def _measure(setup: Setup) -> MinimalDistance:
+    norm, steps = setup.threats[0].norm, setup.options["steps"]
+    return MinimalDistance(norm, steps) if steps else MinimalDistance(norm)
+
+
+def _draw(records: list[Any], picture: Path | None) -> None:
+    if picture:
         from rvbench.reports.measure_plots import plot_distances
 
         plot_distances(list(map(public_fields, records)), picture)
-    return records, failures

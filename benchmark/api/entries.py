@@ -5,17 +5,20 @@ from rvbench.core.registry import Registry
 from rvbench.data import datasets
 from rvbench.defenses import defenses
 from rvbench.defenses.detectors import detectors
+from rvbench.options import Options
 from rvbench.records.schema import RegistryEntry
 
 METHODS: dict[str, Registry] = {"defenses": defenses, "detectors": detectors, "attacks": attacks}
 KINDS = (*METHODS, "datasets")
 
 
-@public
-def entries(kind: str | None = None) -> list[RegistryEntry]:
+@public("kind")
+def entries(options: Options) -> list[RegistryEntry]:
     """What `rvbench list` shows. A method's `settings` are those of the `paper` profile."""
-    if kind is None:
-        return [record for each in KINDS for record in entries(each)]
+    return [record for kind in ([options["kind"]] if options["kind"] else KINDS) for record in _entries(kind)]
+
+
+def _entries(kind: str) -> list[RegistryEntry]:
     if kind not in KINDS:
         raise unknown_name("kind", kind, KINDS)
     if kind == "datasets":

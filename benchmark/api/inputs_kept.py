@@ -21,8 +21,9 @@ def require_no_input(outputs: Iterable[Path], inputs: Iterable[object]) -> None:
 
 
 def named_inputs(setup: Setup) -> Iterator[object]:
-    yield from (setup.dataset, setup.classes, *setup.weight_files(), *setup.model_args.values())
-    yield from (*setup.settings.values(), *listed_files(setup.dataset, setup.data_dir))
+    given = setup.options
+    yield from (given["dataset"], given["classes"], *setup.weight_files, *given["model_args"].values())
+    yield from (*given["settings"].values(), *listed_files(given["dataset"], given["data_dir"]))
 
 
 def require_outside_classes(pictures: Iterable[Path], setup: Setup) -> None:

@@ -1,100 +1,85 @@
-"""What every public function does for its caller: show its keywords, check them, and name them in messages."""
+"""From a function of the options to a public one, whose keywords come from the table of options."""
 
 import inspect
-import os
-import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
-from dataclasses import MISSING, fields
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar, cast, get_args
+from inspect import Parameter
+from typing import Any, Protocol, TypeVar, Unpack, cast
 
+from rvbench.api.messages import with_keywords
 from rvbench.api.notebooks import Records
-from rvbench.core.errors import Finding, UserError, unknown_name
-from rvbench.records.schema import Remark
+from rvbench.core.errors import UserError, unknown_name
+from rvbench.options import TYPES, Options, completed, offered
+from rvbench.records.schema import PlannedJob
 
-Location = str | os.PathLike[str]
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
-
-# Messages are written with flags. They keep them where the command line has set this.
-in_shell = ContextVar("in_shell", default=False)
-
-_KEYWORDS = {"set": "settings", "model-arg": "model_args", "format": "table_format", "8bit": "eight_bit"}
-_VALUE = r"[A-Z]{2,}[\w.:]*(?<![.:])|\d[\d/:.,]*(?<![.,:])|auto|cpu|cuda|linf|l\d"
-# A command in backticks and a name in quotes are matched first, so that they stay as they are.
-_FLAG = re.compile(rf"`[^`]*`|'[^' ]*'|(?<![\w/-])--(?!nproc)([a-z\d][a-z-]*)(?: (?:([\w.]+)=(\w+)|({_VALUE})\b))?")
+Returned = TypeVar("Returned", covariant=True)
 
 
-def with_keywords(message: str) -> str:
-    """The message as a Python caller needs it: "Give --data-dir DIR" becomes "Give data_dir=DIR"."""
-
-    def rewritten(match: re.Match[str]) -> str:
-        flag, key, setting, value = match.groups()
-        if not flag or in_shell.get():
-            return match[0]
-        keyword = _KEYWORDS.get(flag, flag.replace("-", "_"))
-        if key:
-            return f'{keyword}={{"{key}": {setting}}}'
-        is_bare = value and re.fullmatch(r"[A-Z]+|[\d./]+", value)
-        return f"{keyword}={value}" if is_bare else f'{keyword}="{value}"' if value else f"`{keyword}`"
-
-    return _FLAG.sub(rewritten, message)
+class Public(Protocol[Returned]):
+    def __call__(self, *arguments: Any, **keywords: Unpack[Options]) -> Returned: ...
 
 
-def findings_of(remarks: list[Remark]) -> list[Finding]:
-    return [Finding(each["code"], with_keywords(each["message"])) for each in remarks]
+class Planned(Exception):
+    """Ends a dry run at the point where the work would be done."""
+
+    def __init__(self, plan: list[PlannedJob]) -> None:
+        self.plan = plan
 
 
-def public(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-    """For a function that may end in `**options: Unpack[SomeOptions]`. `help` then lists those options too."""
-    signature = inspect.signature(function)
-    parameters = dict(signature.parameters)
-    if options := parameters.pop("options", None):
-        shared = _shared_defaults()
-        for name, kind in get_args(options.annotation)[0].__annotations__.items():
-            parameters[name] = inspect.Parameter(
-                name, inspect.Parameter.KEYWORD_ONLY, default=shared[name], annotation=kind
-            )
+def call(function: Callable[[Options], Any], options: Options) -> Any:
+    """What the shell and Python have in common. A dry run returns its plan."""
+    with ExitStack() as stack:
+        if torch := sys.modules.get("torch"):  # reading stored results does not import it
+            from rvbench.core.threads import without_spinning
+            from rvbench.data.download import downloads
 
-    @wraps(function)
-    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
-        for name in keywords.keys() - parameters.keys():
-            raise TypeError(str(unknown_name(f"keyword of {function.__name__}:", name, parameters)))
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(without_spinning())
+            stack.enter_context(downloads(allowed=not options["dry_run"]))
         try:
-            with _torch_settings() if "torch" in sys.modules else nullcontext():  # reading results does not import it
-                returned = function(*arguments, **keywords)
-        except UserError as error:
-            error.args = (with_keywords(str(error)),)
-            raise
+            return function(options)
+        except Planned as planned:
+            return planned.plan
         except SystemExit as error:
             if error.code:
                 raise
             raise RuntimeError("A model or a method called sys.exit() before the work was done.") from error
-        if not isinstance(returned, list):
-            return returned
-        for record in returned:
-            if "warnings" in record:
-                record["warnings"] = [each | {"message": with_keywords(each["message"])} for each in record["warnings"]]
-        return cast(Returned, Records(returned))
-
-    call.__signature__ = signature.replace(parameters=list(parameters.values()))  # type: ignore[attr-defined]
-    return call
 
 
-@contextmanager
-def _torch_settings() -> Iterator[None]:
-    import torch
+def public(*positional: str) -> Callable[[Callable[[Options], Returned]], Public[Returned]]:
+    """The function takes every option that the table gives to its name, and the `positional` ones by place too."""
 
-    from rvbench.core.threads import without_spinning
+    def decorate(function: Callable[[Options], Returned]) -> Public[Returned]:
+        uses = offered(function.__name__, "python")
+        kinds: dict[str, Any] = dict.fromkeys(positional, Parameter.POSITIONAL_OR_KEYWORD)
+        kinds |= {name: Parameter.KEYWORD_ONLY for name in uses if name not in positional}
+        parameters = [
+            Parameter(name, kinds[name], default=uses[name].default, annotation=TYPES[name]) for name in kinds
+        ]
+        signature = inspect.signature(function).replace(parameters=parameters)
 
-    with torch.inference_mode(False), without_spinning():
-        yield
+        @wraps(function)
+        def with_options(*arguments: Any, **keywords: Any) -> Any:
+            for name in keywords.keys() - uses.keys():
+                raise TypeError(str(unknown_name(f"keyword of {function.__name__}:", name, uses)))
+            try:
+                returned = call(function, completed(uses, signature.bind(*arguments, **keywords).arguments))
+            except UserError as error:
+                error.args = (with_keywords(str(error)),)
+                raise
+            return Records(map(_reworded, returned)) if isinstance(returned, list) else returned
+
+        meanings = "\n".join(f"{name}: {uses[name].help}" for name in kinds)
+        with_options.__doc__ = f"{inspect.getdoc(function)}\n\n{meanings}"
+        with_options.__signature__ = signature  # type: ignore[attr-defined]
+        return cast(Public[Returned], with_options)
+
+    return decorate
 
 
-def _shared_defaults() -> dict[str, Any]:
-    from rvbench.catalogue.setup import Setup  # needs torch, which reading stored results does not
-
-    return {field.name: {} if field.default is MISSING else field.default for field in fields(Setup)}
+def _reworded(record: Any) -> Any:
+    if "warnings" not in record:
+        return record
+    return record | {"warnings": [each | {"message": with_keywords(each["message"])} for each in record["warnings"]]}

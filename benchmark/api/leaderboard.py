@@ -1,13 +1,14 @@
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from rvbench.api.keywords import Location, public
+from rvbench.api.keywords import public
 from rvbench.core.errors import UserError
 from rvbench.core.outputs import require_replaceable
 from rvbench.core.privacy import without_paths
 from rvbench.core.progress import say
 from rvbench.core.radius import parse_eps, parse_norm
+from rvbench.options import Options
 from rvbench.records.audits import with_audit_findings
 from rvbench.records.certificates import with_certificates
 from rvbench.records.naming import with_stored_names
@@ -17,11 +18,14 @@ from rvbench.records.store import Store
 from rvbench.records.summaries import public_fields
 
 
-def matching(
-    store: Store, kinds: Sequence[str], dataset: str | None, norm: str | None, eps: str | float | None
-) -> list[list[Any]]:
+def stored_in(options: Options) -> Store:
+    return Store(Path(options["results"] or "").expanduser())
+
+
+def matching(store: Store, kinds: Sequence[str], options: Options) -> list[list[Any]]:
     """The records of each kind that pass the filters. There must be some."""
-    wanted = {"dataset": dataset, "norm": norm and parse_norm(norm)}
+    norm, eps = options["norm"], cast(str | float | None, options["eps"])
+    wanted = {"dataset": options["dataset"], "norm": norm and parse_norm(norm)}
     filters = {**wanted, "eps": None if eps is None else parse_eps(eps, norm or "l2")}
     stored = [list(store.all(kind)) for kind in kinds]
     has_others = any(next(store.all(kind), None) for kind in ("targeted", "eight_bit"))
@@ -46,24 +50,17 @@ def rows_of(runs: Sequence[StoredRun], store: Store) -> list[RankedRow]:
     return without_paths(rows)  # an older store holds whole ones
 
 
-@public
-def leaderboard(
-    results: Location,
-    *,
-    dataset: str | None = None,
-    norm: str | None = None,
-    eps: str | float | None = None,
-    html: Location | None = None,
-) -> list[LeaderboardRow]:
-    """The stored runs, ranked by worst case within each set of images and threat. `html` is a folder for a page."""
-    store = Store(Path(results).expanduser())
+@public("results")
+def leaderboard(options: Options) -> list[LeaderboardRow]:
+    """The stored runs, ranked by worst case within each set of images and threat."""
+    store, html = stored_in(options), options["html"]
     page = Path(html, "index.html") if html else None
     if page:
         require_replaceable(page)
     is_empty = bool(html) and next(store.all("runs"), None) is None
-    rows = [] if is_empty else rows_of(matching(store, ["runs"], dataset, norm, eps)[0], store)
+    rows = [] if is_empty else rows_of(matching(store, ["runs"], options)[0], store)
     if is_empty:
-        say(f"There are no results in {results}, so the page only says how to make some.")
+        say(f"There are no results in {store.folder}, so the page only says how to make some.")
     if page:
         from rvbench.reports.leaderboard_page import write_page
 

@@ -1,8 +1,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from rvbench.api.keywords import Location, public
 from rvbench.core.errors import UserError, unknown_name
+from rvbench.options import Location
 from rvbench.records.frames import to_frame
 from rvbench.records.ranking import short_digests
 from rvbench.records.store import RESULT_KINDS, Store
@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 Kind = Literal["runs", "transfers", "detections", "targeted", "eight_bit", "certificates", "distances", "corruptions"]
 
 
-@public
 def load_results(folder: Location, kind: Kind = "runs") -> "DataFrame":
     """The records of one kind in a result store, as `to_frame` lays them out.
 

@@ -4,39 +4,25 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from rvbench.api.keywords import Location, public
-from rvbench.core.errors import UserError, unknown_name
+from rvbench.api.keywords import public
+from rvbench.core.errors import UserError
 from rvbench.core.files import in_clone
 from rvbench.core.privacy import without_paths
 from rvbench.core.progress import say
+from rvbench.defaults import DEFAULT_PAPER_PROFILE, DEFAULT_RESULTS
+from rvbench.options import Location, Options
 from rvbench.papers.experiment import Paper, chosen_exhibits, load_papers
 from rvbench.papers.results import ENTRIES, Archive, Results
 from rvbench.records.store import Store
 from rvbench.reports.papers import FORMATS, paper_sections, render, require_room_for_report, write_report
 
-DEFAULT_RESULTS = "rvbench-results"
-DEFAULT_PROFILE = "small"
 
-
-@public
-def tables(
-    paper: str = "all",
-    *,
-    table: str | Sequence[str] = (),
-    table_format: str = "markdown",
-    profile: str | None = None,
-    n: int | None = None,
-    settings: Mapping[str, Any] | None = None,
-    results: Location | None = None,
-    output: Location | None = None,
-) -> str:
-    """A paper's tables and claims, from stored results alone. `output` is a folder for all formats and the figures.
-
-    Without `profile` or `n`, the largest profile that has results is shown.
-    """
-    if table_format not in FORMATS:
-        raise unknown_name("format", table_format, FORMATS)
-    papers, sections = load_papers(paper), []
+@public("paper")
+def tables(options: Options) -> str:
+    """A paper's tables and claims, from stored results alone."""
+    table, profile, n, settings = options["table"], options["profile"], options["n"], options["settings"]
+    results, output, table_format = options["results"], options["output"], options["table_format"]
+    papers, sections = load_papers(options["paper"]), []
     if not results and not Path(DEFAULT_RESULTS, ENTRIES).is_dir():
         say(f"{DEFAULT_RESULTS} has no results of the papers, so these are the ones that come with rvbench.")
         if not (results := in_clone("results")):
@@ -64,7 +50,7 @@ def stored_results(
     settings: Mapping[str, Any] | None = None,
 ) -> Results:
     """At the best stored scale that agrees with what is given. A variant is shown only when asked for."""
-    asked, stored = paper.scale(profile or DEFAULT_PROFILE, n, settings), archive.scales(paper)
+    asked, stored = paper.scale(profile or DEFAULT_PAPER_PROFILE, n, settings), archive.scales(paper)
     alike = [each for each in stored if without_paths(each.settings) == without_paths(asked.settings)]
     fitting = [each for each in alike if profile in (None, each.profile) and n in (None, each.n)]
     scale = replace(fitting[0], settings=asked.settings) if fitting else asked

@@ -1,42 +1,38 @@
 import shutil
 from pathlib import Path
-from typing import Unpack
 
 import torch
 from torch import nn
 
-from rvbench.api.keywords import Location, public
-from rvbench.api.options import LoadOptions, TrainOptions
-from rvbench.catalogue.methods import configure, named_defense, recipe_for, trained_defense
-from rvbench.catalogue.setup import Given, Methods, Setup, name_list
+from rvbench.api.keywords import public
+from rvbench.catalogue.methods import named_defense, recipe_for
+from rvbench.catalogue.setup import Setup
+from rvbench.catalogue.subjects import defense_models
 from rvbench.core.distributed import from_first, joined, rank
 from rvbench.core.errors import UserError
 from rvbench.core.outputs import require_replaceable, write_output
 from rvbench.core.progress import show_progress
 from rvbench.defenses import recipes
+from rvbench.options import Location, Options
 from rvbench.records.schema import TrainingRecord
 
 
-@public
-def train(
-    defense: Methods, *, force: bool = False, output: Location | None = None, **options: Unpack[TrainOptions]
-) -> list[TrainingRecord]:
-    """Train what has no weights yet, or everything with `force`. `output` is a folder that gets a copy of each file."""
-    setup, names = Setup(**options), name_list(defense)
-    if not names:
+@public("defense")
+def train(options: Options) -> list[TrainingRecord]:
+    """Train what has no weights yet, or everything with `force`."""
+    flags = {"train_seed": options["seed"], "batch_size": options["batch_size"]}
+    settings = {name: value for name, value in flags.items() if value} | dict(options["settings"])
+    setup, output = Setup(**options | {"settings": settings}), options["output"]
+    if not setup.defenses:
         raise UserError("Nothing to train. Give --defense NAME; see `rvbench list defenses`.")
-    flags = {"train_seed": setup.seed} if setup.seed else {}
-    flags |= {"batch_size": setup.batch_size} if setup.batch_size else {}
-    settings, _ = configure(names, [], setup.profile, {**flags, **setup.settings})
-    setup.hold_out()
     if not rank():
         setup.announce(setup.data)
-    wanted = [recipe_for(name, setup.data, setup.profile, values) for name, values in settings.items()]
+    wanted = [recipe_for(name, setup.data, setup.profile, values) for name, values in setup.methods.defenses.items()]
     for recipe in wanted if output and not rank() else ():
         if copy := _copy_of(recipe.cached_path, output):
             require_replaceable(copy)
     records = []
-    with joined(setup.torch_device) as device:
+    with joined(setup.device) as device:
         for recipe in wanted:
             if from_first(recipe.key) != recipe.key:
                 raise UserError("The machines differ in their training images or settings. Give all the same.")
@@ -44,7 +40,7 @@ def train(
                 show_progress(False)
                 recipe.trainer(device).follow()
             else:
-                records.append(_obtain(recipe, setup, device, force, output))
+                records.append(_obtain(recipe, setup, device, options["force"], output))
                 from_first(None)
         return from_first(records)
 
@@ -78,13 +74,8 @@ def _obtain(
     }
 
 
-@public
-def load_defense(name: Given, **options: Unpack[LoadOptions]) -> nn.Module:
+@public("name")
+def load_defense(options: Options) -> nn.Module:
     """A trained defense in evaluation mode, on the CPU. Missing weights are trained unless `no_train` is set."""
-    setup = Setup(**options)
-    ((known_as, settings),) = configure([name], [], setup.profile, setup.settings)[0].items()
-    weights = setup.defense_weights([known_as], [])
-    setup.hold_out(weights)
-    return trained_defense(
-        known_as, setup.data, setup.profile, settings, setup.torch_device, train=not setup.no_train, weights=weights
-    ).model
+    setup = Setup(**options | {"defense": options["name"]})
+    return setup.loaded(defense_models(setup)).model

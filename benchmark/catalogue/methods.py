@@ -1,13 +1,12 @@
 """From names and --set values to configured attacks and trained defenses."""
 
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from rvbench.attacks import Attack, attacks
@@ -15,17 +14,16 @@ from rvbench.catalogue.plugins import registered_names, typed_name
 from rvbench.core.code_digest import code_digests, is_library, names_in
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.method import Method
-from rvbench.core.progress import say
 from rvbench.core.registry import Registry
 from rvbench.data import datasets
 from rvbench.data.images import Dataset, Images
 from rvbench.defaults import DEFAULT_DATASET
 from rvbench.defenses import Defense, defenses, recipes
+from rvbench.defenses.detectors import detectors
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.training.data import Split
-from rvbench.evaluation.cells import NamedAttack
+from rvbench.evaluation.measures.attack import NamedAttack
 from rvbench.evaluation.prepared import Conditions, prepare
-from rvbench.evaluation.scheduler import PendingModel
 from rvbench.models.named import NamedModel, as_module
 from rvbench.records.schema import Training
 from rvbench.records.training import training_of
@@ -54,26 +52,31 @@ def named_attack(name: str, profile: str, settings: Mapping[str, Any] | None = N
     return NamedAttack(name, attack, attack.changes_from(attacks[name].create(profile)))
 
 
-def chosen_methods(
-    given: Mapping[Registry, Sequence[Any]], profile: str, settings: Mapping[str, Any]
-) -> list[list[tuple[str, dict[str, Any]]]]:
-    """For each registry, the name and settings of each method. All are checked before any work starts.
+class Chosen(NamedTuple):
+    defenses: dict[str, dict[str, Any]]  # the settings of each by its name, in the order given
+    attacks: list[NamedAttack]
+    detectors: dict[str, dict[str, Any]]
+
+
+def configure(given: Mapping[Registry, Sequence[Any]], profile: str, settings: Mapping[str, Any]) -> Chosen:
+    """All the methods of a command, checked before any work starts.
 
     A method is given as a name, as FILE.py:CLASS, as a class or as an object.
     """
     names = {registry: registered_names(registry, methods) for registry, methods in given.items()}
     routed = route_settings(settings, {name: registry[name] for registry in given for name in names[registry]})
-    chosen = []
+    chosen: dict[Registry, list[tuple[str, dict[str, Any]]]] = {defenses: [], attacks: [], detectors: []}
     for registry, methods in given.items():
         pairs = zip(names[registry], methods, strict=True)
-        chosen.append([(name, _own_settings(method) | routed[name]) for name, method in pairs])
-        for name, values in chosen[-1]:
+        chosen[registry] = [(name, _own_settings(method) | routed[name]) for name, method in pairs]
+        for name, values in chosen[registry]:
             registry[name].create(profile, **values)
-            if registry is not attacks and dict(chosen[-1])[name] != values:
+            if registry is not attacks and dict(chosen[registry])[name] != values:
                 raise UserError(
                     f"The {registry.kind} {name} is given twice, with other settings. Make a call for each."
                 )
-    return chosen
+    named = [named_attack(name, profile, values) for name, values in chosen[attacks]]
+    return Chosen(dict(chosen[defenses]), named, dict(chosen[detectors]))
 
 
 def _own_settings(given: Any) -> dict[str, Any]:
@@ -81,14 +84,6 @@ def _own_settings(given: Any) -> dict[str, Any]:
     if not isinstance(given, Method):
         return {}
     return given.settings() if isinstance(given, Attack) else given.given_settings()
-
-
-def configure(
-    given_defenses: Sequence[Any], given_attacks: Sequence[Any], profile: str, settings: Mapping[str, Any]
-) -> tuple[dict[str, dict[str, Any]], list[NamedAttack]]:
-    """Each defense's settings by its name, in the order given, and the attacks."""
-    of_defenses, of_attacks = chosen_methods({defenses: given_defenses, attacks: given_attacks}, profile, settings)
-    return dict(of_defenses), [named_attack(name, profile, values) for name, values in of_attacks]
 
 
 def recipe_for(name: str, dataset: Dataset, profile: str, settings: Mapping[str, Any]) -> recipes.Recipe:
@@ -150,57 +145,14 @@ def _training(name: str, trained: recipes.Trained) -> Training:
     return training
 
 
-def trained_defense(
-    name: str,
-    dataset: Dataset,
-    profile: str,
-    settings: Mapping[str, Any],
-    device: torch.device,
-    *,
-    train: bool = True,
-    weights: Path | None = None,
-) -> NamedModel:
-    """The defense from `weights` if given; otherwise shipped, cached or newly trained."""
-    if weights is None:
-        return named_defense(
-            recipes.obtain(recipe_for(name, dataset, profile, settings), device, train=train), dataset, profile
-        )
+def defense_in_file(name: str, settings: Mapping[str, Any], weights: Path) -> recipes.Trained:
     trained = recipes.load(weights, settings)
     stored, used = trained.description["settings"], trained.defense.settings()
     if fixed := [key for key in settings if stored.get(key) == used.get(key)]:  # only a cut path may be given
         raise UserError(f"{weights} fixes the settings of {name}; leave out --set {fixed[0]}.")
     if trained.description["defense"] != name:
         raise UserError(f"{weights} holds the defense {trained.description['defense']}, not {name}.")
-    return named_defense(trained, dataset, profile)
-
-
-def pending_defense(
-    name: str,
-    dataset: Dataset,
-    profile: str,
-    settings: Mapping[str, Any],
-    device: torch.device,
-    *,
-    train: bool = True,
-    weights: Path | None = None,
-) -> NamedModel | PendingModel:
-    """Like `trained_defense`, but any training is left to the scheduler."""
-    if weights or not train:
-        return trained_defense(name, dataset, profile, settings, device, train=False, weights=weights)
-    recipe = recipe_for(name, dataset, profile, settings)
-    return loaded_or_pending(name, recipe, partial(named_defense, dataset=dataset, profile=profile))
-
-
-def loaded_or_pending(
-    name: str, recipe: recipes.BaseRecipe, finish: Callable[[Any], NamedModel | PendingModel]
-) -> NamedModel | PendingModel:
-    """The model that `finish` makes of the recipe's weights, or a pending one if they are missing or damaged."""
-    try:
-        found = recipe.load(path) if (path := recipe.existing_file()) else None
-    except UserError as error:
-        say(f"{error} It will be trained again.")
-        found = None
-    return PendingModel(name, recipe, finish) if found is None else finish(found)
+    return trained
 
 
 def _in_memory(images: Images) -> Split:

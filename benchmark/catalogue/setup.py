@@ -1,59 +1,38 @@
-"""The options that commands share."""
+"""What the options of a command stand for: its methods, threats, images, device and store."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Unpack
 
 import torch
 
+from rvbench.attacks import attacks
 from rvbench.catalogue.inputs import Inputs
+from rvbench.catalogue.methods import Chosen, configure
+from rvbench.catalogue.plugins import registered_names
 from rvbench.core.devices import pick_device
 from rvbench.core.errors import UserError, unknown_name
-from rvbench.core.method import PROFILES, Method
+from rvbench.core.method import PROFILES
 from rvbench.core.norms import NORMS
 from rvbench.core.progress import say
 from rvbench.core.radius import parse_eps, parse_norm
 from rvbench.core.threat import Threat
 from rvbench.data import Dataset
-from rvbench.data.class_lists import Classes
-from rvbench.data.download import downloads
-from rvbench.defaults import DEFAULT_DATASET, default_profile
+from rvbench.defaults import default_profile
+from rvbench.defenses import defenses
+from rvbench.defenses.detectors import detectors
+from rvbench.defenses.recipes import BaseRecipe
 from rvbench.defenses.weight_files import read_weights
+from rvbench.evaluation.engine.loop import Engine
+from rvbench.evaluation.engine.models import Model, Weights
+from rvbench.evaluation.goals import Goal
 from rvbench.evaluation.prepared import Conditions
 from rvbench.execution.workers import Workers
-from rvbench.models.loading import load_model
 from rvbench.models.named import NamedModel
-from rvbench.models.names import with_unique_names
-from rvbench.models.normalization import user_normalization
-from rvbench.models.robustbench_zoo import PREFIX, load_robustbench
+from rvbench.options import DEFAULTS, Names, Options, Radii
 from rvbench.records.store import Store
-
-Names = str | Sequence[str]
-Given = str | Method | type[Method]  # a name or FILE.py:CLASS; or the method itself
-Methods = Given | Sequence[Given]
-Model = str | Callable[..., Any]
-Models = Model | Sequence[Model]
-Radii = str | float | Sequence[str | float]
-Location = str | os.PathLike[str]
-Channels = str | float | Sequence[str | float]
-
-_announced: ContextVar[set[str]] = ContextVar("announced")
-
-
-@contextmanager
-def one_command(dry_run: bool = False) -> Iterator[None]:
-    """Within this, each set of images is announced once, and a dry run downloads nothing."""
-    token = _announced.set(set())
-    try:
-        with downloads(allowed=not dry_run):
-            yield
-    finally:
-        _announced.reset(token)
 
 
 def as_list(value: Any) -> list[Any]:
@@ -62,33 +41,32 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
 
 
-def split_commas(values: Iterable[Any]) -> list[Any]:
+def name_list(values: Any) -> list[Any]:
     """Text is split at commas. Repeats are dropped."""
-    parts = (part for value in values for part in (value.split(",") if isinstance(value, str) else [value]))
+    parts = (part for value in as_list(values) for part in (value.split(",") if isinstance(value, str) else [value]))
     return list(dict.fromkeys(part.strip() if isinstance(part, str) else part for part in parts if str(part).strip()))
-
-
-def name_list(names: Methods | None) -> list[Any]:
-    return split_commas(as_list(names))
 
 
 def threats_of(eps: Radii | None, norm: str) -> list[Threat]:
     norm = parse_norm(norm)
-    typed = [NORMS[norm].default_eps] if eps is None else split_commas(as_list(eps))
+    typed = [NORMS[norm].default_eps] if eps is None else name_list(eps)
     if not typed:
         raise UserError("No radius was given. Write --eps like 8/255 or 0.031.")
     return [Threat(norm, radius) for radius in sorted({parse_eps(value, norm) for value in typed})]
 
 
-def listed_threats(threat: Names | Mapping[str, str | float]) -> list[Threat]:
-    """From text such as linf:8/255,l2:0.5."""
+def _threats(threat: Names | Mapping[str, str | float] | None, eps: Radii | None, norm: str) -> list[Threat]:
+    if threat is None:
+        return threats_of(eps, norm)
+    if eps is not None or norm != "linf":
+        raise UserError("--threat gives both the norms and the radii. Leave out --norm and --eps.")
     threats = []
     typed = [f"{norm}:{eps}" for norm, eps in threat.items()] if isinstance(threat, Mapping) else threat
     for text in name_list(typed) or [""]:
-        norm, _, eps = (part.strip() for part in str(text).partition(":"))
-        if not eps:
+        norm, _, radius = (part.strip() for part in str(text).partition(":"))
+        if not radius:
             raise UserError(f"--threat takes norms with their radii, like linf:8/255,l2:0.5, not {text!r}.")
-        threats.append(Threat(norm, parse_eps(eps, norm)))
+        threats.append(Threat(norm, parse_eps(radius, norm)))
     return list(dict.fromkeys(threats))
 
 
@@ -110,157 +88,117 @@ def channel_values(flag: str, given: Any) -> Any:
         ) from None
 
 
-class Suited(NamedTuple):
-    """A model with the images as it needs them."""
-
-    model: NamedModel
-    conditions: Conditions
-    class_names: list[str]
-
-
-def shared_conditions(all_of: Sequence[Conditions]) -> Conditions:
-    """For models that are scored on each other's adversarial examples."""
-    if len({conditions.images.digest for conditions in all_of}) > 1:
-        raise UserError(
-            "These models need the same images, but they scale them or number their classes differently. Give one "
-            "size for all, like --resize 256:224. Their outputs must be in one order, which --classes FILE can state."
-        )
-    return all_of[0]
-
-
-@dataclass(kw_only=True)
 class Setup:
-    """Each field is a keyword of the library calls, and a flag of the same name."""
+    """`further_attacks` are those that the command runs besides the user's, which --set reaches too."""
 
-    dataset: Any = DEFAULT_DATASET
-    data_dir: Location | None = None
-    resize: str | int | None = None
-    classes: Classes | None = None
-    profile: str = ""  # by default `quick` on fashion-mini, and `small` elsewhere
-    name: Names | None = None
-    n: int | None = None
-    seed: int = 0
-    device: str | torch.device = "auto"
-    batch_size: int | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    results: Location | None = None
-    no_train: bool = False
-    weights: Location | Sequence[Location] | None = None
-    model_args: Mapping[str, Any] = field(default_factory=dict)
-    mean: Channels | None = None
-    std: Channels | None = None
-    allow_low_accuracy: bool = False
-    workers: int | None = None
-    ray_address: str | None = None
-
-    def __post_init__(self) -> None:
-        self.profile = self.profile or default_profile(self.dataset_text)
+    def __init__(self, further_attacks: Sequence[str] = (), /, **options: Unpack[Options]) -> None:
+        self.options: Options = DEFAULTS | options
+        given = self.options
+        self.dataset_text = str(given["dataset"]) if isinstance(given["dataset"], str | os.PathLike) else ""
+        self.profile = given["profile"] or default_profile(self.dataset_text)
         if self.profile not in PROFILES:
             raise unknown_name("profile", self.profile, PROFILES)
-        if self.batch_size is not None and self.batch_size < 1:
-            raise UserError(f"--batch-size must be at least 1, not {self.batch_size}.")
-        self._mean, self._std = channel_values("--mean", self.mean), channel_values("--std", self.std)
-        self._said: set[str] = set()
-        self._holds_out = False
-
-    @property
-    def dataset_text(self) -> str:
-        """Empty for images in memory."""
-        return str(self.dataset) if isinstance(self.dataset, str | os.PathLike) else ""
-
-    @property
-    def changes_pixels(self) -> bool:
-        """Whether --mean and --std are given, and are not 0 and 1."""
-        normalize = user_normalization(self._mean, self._std)
-        return normalize is not None and bool(normalize.mean.any() or (normalize.std != 1).any())
-
-    @cached_property
-    def inputs(self) -> Inputs:
-        return Inputs(
-            source=self.dataset,
-            data_dir=self.data_dir,
-            resize=self.resize,
-            classes=self.classes,
-            allow_low_accuracy=self.allow_low_accuracy,
+        self.mean, self.std = channel_values("--mean", given["mean"]), channel_values("--std", given["std"])
+        self.goal = Goal.parse(given["target"], given["eight_bit"])
+        self.models = as_list(given["model"])
+        self.weight_files = [Path(str(file)).expanduser() for file in as_list(given["weights"])]
+        self.store = Store(Path(given["results"]).expanduser() if given["results"] else None)
+        self.threats = _threats(given["threat"], given["eps"], given["norm"])
+        self.inputs = Inputs(
+            source=given["dataset"],
+            data_dir=given["data_dir"],
+            resize=given["resize"],
+            classes=given["classes"],
+            # A radius of 0 only asks for the clean accuracy.
+            allow_low_accuracy=given["allow_low_accuracy"] or not any(threat.eps for threat in self.threats),
         )
+        self._further_attacks, self._said = further_attacks, set[str]()
 
     @cached_property
-    def data(self) -> Dataset:
+    def defenses(self) -> list[str]:
+        """The names of those that are measured."""
+        return list(dict.fromkeys(registered_names(defenses, name_list(self.options["defense"]))))
+
+    @cached_property
+    def source_defense(self) -> str | None:
+        source = self.options["source"]
+        return source if source and (":" not in source or source in defenses.names()) else None
+
+    @cached_property
+    def methods(self) -> Chosen:
+        given = self.options
+        if given["attack"] is not None and not name_list(given["attack"]):
+            raise UserError("No attack was given. See `rvbench list attacks`.")
+        methods: dict[Any, list[Any]] = {
+            defenses: [*name_list(given["defense"]), *as_list(self.source_defense)],
+            detectors: name_list(given["detector"]),
+            attacks: [*name_list(given["attack"]), *self._further_attacks],
+        }
+        return configure(methods, self.profile, given["settings"])
+
+    @cached_property
+    def defense_weights(self) -> Path | None:
+        """The file that --weights gives for a defense, where there is no --model to take it."""
+        if self.models:
+            return None
+        if self.options["model_args"] or self.mean is not None or self.std is not None:
+            raise UserError("--model-arg, --mean and --std apply to --model. A defense normalises by itself.")
+        if self.weight_files and (len(self.weight_files), len(self.defenses)) != (1, 1):
+            raise UserError("Without --model, --weights takes one file from `rvbench train`, for one defense.")
+        return next(iter(self.weight_files), None)
+
+    @cached_property
+    def whole_data(self) -> Dataset:
         return self.inputs.dataset()
 
     @cached_property
-    def torch_device(self) -> torch.device:
-        return pick_device(self.device)
+    def data(self) -> Dataset:
+        """As a defense gets it, which must not be tested on images that it trained on."""
+        weights, parted = self.defense_weights, self.whole_data.with_training_set()
+        is_trained_elsewhere = parted is not self.whole_data and weights and _dataset_of(weights) != parted.name
+        return self.whole_data if is_trained_elsewhere else parted
 
     @cached_property
-    def where(self) -> Workers:
-        any_gpu = self.torch_device.type == "cuda" and str(self.device) in ("auto", "cuda")
-        device = torch.device("cuda") if any_gpu else self.torch_device
-        return Workers(count=self.workers, ray_address=self.ray_address, device=device)
+    def device(self) -> torch.device:
+        return pick_device(self.options["device"] or "auto")
 
-    @cached_property
-    def store(self) -> Store:
-        return Store(Path(self.results).expanduser() if self.results else None)
+    def engine(self) -> Engine:
+        any_gpu = self.device.type == "cuda" and str(self.options["device"] or "auto") in ("auto", "cuda")
+        device = torch.device("cuda") if any_gpu else self.device
+        workers = Workers(count=self.options["workers"], ray_address=self.options["ray_address"], device=device)
+        return Engine(self.store, workers, is_dry=self.options["dry_run"])
 
-    def hold_out(self, weights: Path | None = None) -> None:
-        """Call before `conditions` where a defense is scored: it must not be tested on images that it trained on."""
-        parted = self.data.with_training_set()
-        if parted is not self.data and (weights is None or read_weights(weights)[1]["dataset"] == parted.name):
-            self.data, self._holds_out = parted, True
+    def weights(self, recipe: BaseRecipe, named: Callable[[Any], NamedModel]) -> Weights:
+        return Weights(recipe, named, self.device, may_train=not self.options["no_train"])
+
+    def loaded(self, models: Sequence[Model]) -> NamedModel:
+        """The only one of them, trained now if it has to be."""
+        if len(models) != 1:
+            raise UserError("This function takes one name. Call it once for each.")
+        if failures := self.engine().run(models):
+            raise failures[0].error
+        return models[0].named
 
     def announce(self, data: Dataset) -> None:
-        said = _announced.get(self._said)
-        if (summary := data.summary()) not in said:
-            said.add(summary)
+        if (summary := data.summary()) not in self._said:
+            self._said.add(summary)
             say(summary)
 
-    def suited(self, named: NamedModel, default_n: Mapping[str, int]) -> Suited:
-        """For a user's model, which may have its own preprocessing and its own order of classes."""
-        named, data = self.inputs.suited_to(named, self.torch_device, self.batch_size)
-        if self._holds_out:
-            data = self.data if data is self.inputs.dataset() else data.with_training_set()
-        return Suited(named, self.conditions(default_n, data), data.class_names)
-
-    def conditions(self, default_n: Mapping[str, int], data: Dataset | None = None) -> Conditions:
-        data = data or self.data
+    def conditions(self, counts: Mapping[str, int] | None, data: Dataset | None = None) -> Conditions:
+        """Where --n is not given, `counts` has the number of images by profile. Without it, all are used."""
+        data, n = data or self.data, self.options["n"]
         self.announce(data)
-        images = data.test.first(min(default_n[self.profile], len(data.test)) if self.n is None else self.n)
+        usual = min(counts[self.profile], len(data.test)) if counts else len(data.test)
         return Conditions(
-            images=images,
+            images=data.test.first(usual if n is None else n),
             dataset=data.name,
             named_classes=data.named_classes,
             profile=self.profile,
-            seed=self.seed,
-            device=self.torch_device,
-            batch_size=self.batch_size,
-        )
+            seed=self.options["seed"],
+            device=self.device,
+            batch_size=self.options["batch_size"],
+        ).with_goal(self.goal)
 
-    def weight_files(self) -> list[Path]:
-        return [Path(str(file)).expanduser() for file in as_list(self.weights)]
 
-    def defense_weights(self, defenses: Sequence[str], models: Sequence[Model]) -> Path | None:
-        """The file that --weights gives for a defense, where there is no --model to take it."""
-        if models:
-            return None
-        if self.model_args or self.mean is not None or self.std is not None:
-            raise UserError("--model-arg, --mean and --std apply to --model. A defense normalises by itself.")
-        files = self.weight_files()
-        if files and (len(files), len(defenses)) != (1, 1):
-            raise UserError("Without --model, --weights takes one file from `rvbench train`, for one defense.")
-        return files[0] if files else None
-
-    def own_models(self, specs: Sequence[Model], norm: str = "linf") -> list[NamedModel]:
-        """One model for each spec or, where one spec has several weight files, for each file."""
-        files: list[Path | None] = [*self.weight_files()] if specs and self.weights else [None] * len(specs)
-        if len(specs) == 1:
-            specs = list(specs) * len(files)
-        if len(files) != len(specs):
-            raise UserError(f"There are {len(specs)} models but {len(files)} weight files. Give one for each.")
-        return with_unique_names([self._load(spec, file, norm) for spec, file in zip(specs, files, strict=True)])
-
-    def _load(self, spec: Model, file: Path | None, norm: str) -> NamedModel:
-        if not (isinstance(spec, str) and spec.startswith(PREFIX)):
-            return load_model(spec, weights=file, arguments=self.model_args, mean=self._mean, std=self._std)
-        if file or self.mean is not None or self.std is not None:
-            raise UserError(f"{spec} has its own weights and normalisation. Leave out --weights, --mean and --std.")
-        return load_robustbench(spec.removeprefix(PREFIX), self.model_args, self.dataset_text, norm)
+def _dataset_of(weights: Path) -> str:
+    return read_weights(weights)[1]["dataset"]

@@ -1,90 +1,134 @@
-"""The models of a call with their images, whether they were named or handed over in memory."""
+"""The one way from options to models with their images."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from rvbench.catalogue.methods import configure, pending_defense
-from rvbench.catalogue.setup import Given, Methods, Models, Setup, as_list, channel_values, name_list, one_command
-from rvbench.core.devices import pick_device
+from rvbench.catalogue.inputs import Inputs
+from rvbench.catalogue.methods import defense_in_file, named_defense, recipe_for
+from rvbench.catalogue.setup import Setup
 from rvbench.core.errors import UserError
 from rvbench.core.method import Method
-from rvbench.core.progress import say
-from rvbench.defaults import RUN_IMAGES
-from rvbench.evaluation.measures import Subject
+from rvbench.data import Dataset
+from rvbench.data.imagenet import readable
+from rvbench.defaults import DEFAULT_DATASET, RUN_IMAGES
+from rvbench.evaluation.engine.models import Model, Subject, Weights
 from rvbench.evaluation.prepared import Conditions
+from rvbench.models.loading import load_model
 from rvbench.models.named import NamedModel, as_module, tensors_of
+from rvbench.models.names import with_unique_names
 from rvbench.models.normalization import normalized, user_normalization
+from rvbench.models.robustbench_zoo import PREFIX, load_robustbench
+from rvbench.options import Options
+
+Counts = Mapping[str, int] | None  # of test images by profile, where --n is not given; None for all
 
 
-def named_subjects(
-    setup: Setup,
-    defense: Methods | None,
-    model: Models | None,
-    norm: str = "linf",
-    *,
-    source: Any = None,
-    default_n: Mapping[str, int] = RUN_IMAGES,
-) -> list[Subject]:
-    """The users' models, and then the defenses. With a `source`, they are tested on it instead of the dataset."""
-    given, specs = name_list(defense), as_list(model)
-    if not given and not specs:
-        raise UserError("Nothing to evaluate. Give --defense NAME (see `rvbench list defenses`) or --model SPEC.")
-    settings, _ = configure(given, [], setup.profile, setup.settings)
-    weights, tested = setup.defense_weights(given, specs), setup if source is None else replace(setup)
-    if source is not None:
-        tested.inputs = replace(setup.inputs, source=source, _opened={})
-    with one_command():
-        if given and source is None:
-            setup.hold_out(weights)
-        models = setup.own_models(specs, norm)
-        if source is not None:  # a checkpoint's accuracy is that of other images
-            models = [replace(named, recorded_accuracy=None) for named in models]
-        own = [tested.suited(named, default_n) for named in models]
-        subjects: list[Subject] = [(each.model, each.conditions) for each in own]
-        for name, values in settings.items():
-            device, train = setup.torch_device, not setup.no_train
-            named = pending_defense(name, setup.data, setup.profile, values, device, train=train, weights=weights)
-            subjects.append((named, tested.conditions(default_n)))
-    return subjects
+def subjects_of(setup: Setup, counts: Counts = RUN_IMAGES, tested_on: Any = None) -> list[Subject]:
+    """The user's models, and then the defenses. They are `tested_on` those images, if any, in place of the dataset."""
+    if not setup.defenses and not setup.models:
+        raise UserError(
+            "Nothing to evaluate. Give --defense NAME (see `rvbench list defenses`) or --model FILE.py:NAME."
+        )
+    setup.methods, setup.defense_weights  # noqa: B018 (refuses a mistake before any file is read)
+    inputs, models = setup.inputs, own_models(setup)
+    if tested_on is not None:  # a checkpoint's accuracy is that of other images
+        inputs = replace(inputs, source=tested_on, _opened={})
+        models = [replace(named, recorded_accuracy=None) for named in models]
+    own = [suited(setup, named, counts, inputs) for named in models]
+    if not setup.defenses:
+        return own
+    # Other images may be versions of any in the dataset, so no part of it can be set aside for training.
+    trained_on, tested = (setup.data, setup.data) if tested_on is None else (setup.whole_data, inputs.dataset())
+    conditions = setup.conditions(counts, tested)
+    return [*own, *(Subject(model, conditions, _class_names(tested)) for model in defense_models(setup, trained_on))]
 
 
-def one_subject(
-    model: Any, data: Any, defense: Given | None, norm: str, options: Mapping[str, Any]
-) -> tuple[Setup, Subject]:
-    """For a call that takes one model, in any of the ways that `evaluate` and `run` do."""
-    if data is not None and "dataset" in options:
-        raise UserError("The images are given twice. Leave out `data` or `dataset`.")
-    options = {**options} if data is None else {**options, "dataset": data}
+def suited(setup: Setup, named: NamedModel, counts: Counts, inputs: Inputs) -> Subject:
+    """A user's model may have its own preprocessing and order of classes. It shares the defenses' held-out images."""
+    named, data = inputs.suited_to(named, setup.device, setup.options["batch_size"])
+    if inputs is setup.inputs and setup.methods.defenses and setup.data is not setup.whole_data:
+        data = setup.data if data is setup.whole_data else data.with_training_set()
+    return Subject(Model.of(named), setup.conditions(counts, data), _class_names(data))
+
+
+def own_models(setup: Setup) -> list[NamedModel]:
+    """One for each --model or, where a single one has several weight files, for each file."""
+    specs = setup.models
+    files: list[Path | None] = [*setup.weight_files] if specs and setup.weight_files else [None] * len(specs)
+    specs = specs * len(files) if len(specs) == 1 else specs
+    if len(files) != len(specs):
+        raise UserError(f"There are {len(specs)} models but {len(files)} weight files. Give one for each.")
+    return with_unique_names([_loaded(setup, spec, file) for spec, file in zip(specs, files, strict=True)])
+
+
+def defense_models(setup: Setup, data: Dataset | None = None) -> list[Model]:
+    return [defense_model(setup, name, setup.defense_weights, data) for name in setup.defenses]
+
+
+def defense_model(setup: Setup, name: str, file: Path | None, data: Dataset | None = None) -> Model:
+    """From the file if there is one; otherwise shipped, cached or newly trained."""
+    settings, dataset = setup.methods.defenses[name], data or setup.data
+    named = partial(named_defense, dataset=dataset, profile=setup.profile)
+
+    def find() -> NamedModel | Weights:
+        if file:
+            return named(defense_in_file(name, settings, file))
+        return setup.weights(recipe_for(name, dataset, setup.profile, settings), named)
+
+    return Model(name, find)
+
+
+def one_subject(options: Options) -> tuple[Setup, Subject]:
+    """For a function that takes one model, in any of the ways that `evaluate` and `run` do."""
+    if options["data"] is not None:
+        if options["dataset"] is not DEFAULT_DATASET:
+            raise UserError("The images are given twice. Leave out `data` or `dataset`.")
+        options = options | {"dataset": options["data"]}
+    model, defense = options["model"], options["defense"]
+    is_to_load = isinstance(model, str | os.PathLike) or options["weights"] or options["model_args"]
     if isinstance(model, Method) and defense is None:
-        model, defense = None, model
-    is_to_load = isinstance(model, str | os.PathLike) or options.get("weights") or options.get("model_args")
-    if defense is None and model is not None and not is_to_load:
-        return given_subject(model, **options)
-    subjects = named_subjects(setup := Setup(**options), defense, model, norm)
-    if len(subjects) > 1:
+        options = options | {"model": None, "defense": model}
+    elif defense is None and model is not None and not is_to_load:
+        return borrowed_subject(options)
+    subject, *others = subjects_of(setup := Setup(**options))
+    if others:
         raise UserError("This function takes one model. Call it once for each.")
-    return setup, subjects[0]
+    return setup, subject
 
 
-def given_subject(model: Any, **options: Any) -> tuple[Setup, tuple[NamedModel, Conditions]]:
+def borrowed_subject(options: Options) -> tuple[Setup, Subject]:
     """A model in memory, on its own device and on the whole dataset unless the options say otherwise."""
-    module = as_module(model)
+    module = as_module(options["model"])
     home = next((tensor.device for tensor in tensors_of(module)), "cpu")
-    setup = Setup(**{**options, "device": pick_device(options.get("device") or home)})
-    if normalize := user_normalization(channel_values("--mean", setup.mean), channel_values("--std", setup.std)):
+    setup = Setup(**options | {"device": options["device"] or home})
+    if normalize := user_normalization(setup.mean, setup.std):
         module = normalized(module, normalize.to(home))
-    inputs = replace(setup.inputs, n=setup.n)
-    named, dataset = inputs.suited_to(NamedModel(type(model).__name__, module), setup.torch_device, setup.batch_size)
-    say(dataset.summary())
-    conditions = Conditions(
-        images=dataset.test.first(len(dataset.test) if setup.n is None else setup.n),
-        dataset=dataset.name,
-        profile=setup.profile,
-        seed=setup.seed,
-        device=setup.torch_device,
-        named_classes=dataset.named_classes,
-        batch_size=setup.batch_size,
-    )
-    return setup, (named, conditions)
+    named = NamedModel(type(options["model"]).__name__, module)
+    return setup, suited(setup, named, None, replace(setup.inputs, n=options["n"]))
+
+
+def shared_conditions(subjects: Sequence[Subject]) -> Conditions:
+    """For models that are scored on each other's adversarial examples."""
+    if len(subjects) > 1 and len({each.conditions.images.digest for each in subjects}) > 1:
+        raise UserError(
+            "These models need the same images, but they scale them or number their classes differently. Give one "
+            "size for all, like --resize 256:224. Their outputs must be in one order, which --classes FILE can state."
+        )
+    return subjects[0].conditions
+
+
+def _loaded(setup: Setup, spec: Any, file: Path | None) -> NamedModel:
+    arguments = setup.options["model_args"]
+    if not (isinstance(spec, str) and spec.startswith(PREFIX)):
+        return load_model(spec, weights=file, arguments=arguments, mean=setup.mean, std=setup.std)
+    if file or setup.mean is not None or setup.std is not None:
+        raise UserError(f"{spec} has its own weights and normalisation. Leave out --weights, --mean and --std.")
+    return load_robustbench(spec.removeprefix(PREFIX), arguments, setup.dataset_text, setup.threats[0].norm)
+
+
+def _class_names(data: Dataset) -> list[str]:
+    return list(map(readable, data.class_names))

@@ -9,7 +9,7 @@ import click
 from rvbench.core.errors import UserError, unknown_name
 
 
-def _apply(ctx: click.Context, _: click.Parameter, file: str | None) -> None:
+def read_config(ctx: click.Context, _: click.Parameter, file: str | None) -> None:
     if file is None:
         return
     try:
@@ -58,8 +58,3 @@ def _pairs(table: dict[str, Any], prefix: str = "") -> list[str]:
         for key, value in table.items()
         for pair in (_pairs(value, f"{prefix}{key}.") if isinstance(value, dict) else [f"{prefix}{key}={value}"])
     ]
-
-
-config_option = click.option(
-    "--config", callback=_apply, is_eager=True, expose_value=False, metavar="FILE.toml", help="Flags from a file."
-)

@@ -5,28 +5,28 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from inspect import unwrap
+from itertools import groupby
 from typing import Any
 
 import click
 
 from rvbench.core.errors import UserError
-
-
-def given(options: dict[str, Any]) -> dict[str, Any]:
-    """Only what the user set, so that each default is written once, in the library."""
-    return {name: value for name, value in options.items() if value is not None and value != ()}
+from rvbench.options import Options
 
 
 @contextmanager
 def working() -> Iterator[None]:
     """Show progress, and keep whatever a user's model prints out of the results on stdout."""
-    from rvbench.core.devices import keep_freed_memory
     from rvbench.core.progress import show_progress
 
     show_progress()
-    keep_freed_memory()
+    if "torch" in sys.modules:
+        from rvbench.core.devices import keep_freed_memory
+
+        keep_freed_memory()
     with _descriptor_redirected() if sys.stdout is sys.__stdout__ else nullcontext(), redirect_stdout(sys.stderr):
         yield
 
@@ -73,44 +73,45 @@ def report_error(error: BaseException) -> int:
     return 3
 
 
-def run_and_print(
-    command: Callable[..., list[Any]],
-    options: dict[str, Any],
-    as_json: bool,
-    table_format: str,
-    show: Callable[[list[Any]], None] | None = None,
-) -> list[Any]:
-    """Call the library and print what finished. After failures, exit 2 if the user can mend them all, otherwise 3."""
-    from rvbench.evaluation.failures import PartlyFailed
-
-    failed = None
-    try:
-        with working():
-            records = command(**given(options))
-    except PartlyFailed as error:
-        records, failed = error.records, error
-    if as_json and records:
-        print_json(records)
-    elif records and show and not options.get("dry_run"):
-        show(records)
-    elif records:
-        print_tables(records, table_format, success_rate=options.get("success_rate", False))
-    if failed and all(isinstance(failure.error, UserError) for failure in failed.failures):
-        raise failed
-    if failed:
-        click.echo(f"Failed: {failed}", err=True)
-        raise click.exceptions.Exit(3)
-    return records
-
-
-def print_tables(records: list[Any], table_format: str, *, success_rate: bool = False) -> None:
+def print_tables(records: list[Any], options: Options) -> None:
     """Of the remarks that follow them, only the warnings go into a LaTeX or CSV file too."""
     from rvbench.reports.display import text_of
     from rvbench.reports.remarks import remarks
 
-    click.echo(text_of(records, table_format, success_rate=success_rate))
-    click.echo(remarks(records), err=table_format != "markdown", nl=False)
+    click.echo(text_of(records, options["table_format"], success_rate=options["success_rate"]))
+    click.echo(remarks(records), err=options["table_format"] != "markdown", nl=False)
 
 
-def print_json(records: Any) -> None:
+def print_audits(records: list[Any], options: Options) -> None:
+    from rvbench.reports.audit import audit_reports
+
+    if options["table_format"] == "markdown":
+        click.echo("\n\n".join(audit_reports(records)))
+    else:
+        print_tables(records, options)
+
+
+def print_entries(records: list[Any], options: Options) -> None:
+    for kind, alike in groupby(records, lambda record: record["kind"]):
+        click.echo(f"{kind}:")
+        for record in alike:
+            citation = f"\n{'':18}{record['citation']}" if record.get("citation") else ""
+            click.echo(f"  {record['name']:15} {record['summary']}{citation}")
+
+
+def print_papers(records: list[Any], options: Options) -> None:
+    from rvbench.api.tables import tables
+
+    if options["table"] or not options["figure"]:
+        n = records[0]["n"] if len(records) == 1 else options["n"]
+        click.echo(unwrap(tables)(options | {"profile": records[0]["profile"], "n": n}))
+    for folder in dict.fromkeys(record["report"] for record in records):
+        click.echo(f"The tables and figures are in {folder}.", err=True)
+
+
+def print_json(records: list[Any], options: Options) -> None:
     click.echo(json.dumps(records, indent=2))
+
+
+def print_text(text: Any, options: Options) -> None:
+    click.echo(text)

@@ -32,14 +32,14 @@ from rvbench.models.named import NamedModel, tensors_of
 from rvbench.models.sources import importing_from
 from rvbench.models.state import in_evaluation
 from rvbench.records.outcomes import Outcomes
-from rvbench.records.schema import Clean, Json, ModelNames, Sample
+from rvbench.records.schema import Clean, Json, Sample
 from rvbench.records.statistics import accuracy_interval
 from rvbench.records.store import Store
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conditions:
-    """What all the cells of one run share."""
+    """The images of a model, and how it is to be measured on them."""
 
     images: Images
     dataset: str
@@ -147,9 +147,6 @@ class PreparedModel:
         accuracy = self.clean.accuracy if clean_accuracy is None else clean_accuracy
         n, classes = len(self.conditions.images), self.target.num_classes
         return self.findings + accuracy_findings(accuracy, n, classes, self.named.recorded_accuracy)
-
-    def names(self) -> ModelNames:
-        return self.named.names() | self.conditions.fields()
 
     def clean_fields(self, outcomes: Outcomes | None = None) -> Clean:
         clean = self.clean if outcomes is None else outcomes

@@ -1,11 +1,11 @@
-"""The unit of work: one attack on a fixed slice of images, with a seed of its own."""
+"""The unit of work: a fixed slice of images, with a seed of its own. Any worker can run one."""
 
 import platform
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from rvbench.evaluation.judge import check_proposal, judge, require_finite_logit
 from rvbench.evaluation.kept_points import Harmed, Keep, most_harmed
 from rvbench.evaluation.targeted import two_class_problems
 from rvbench.records.outcomes import Outcomes, concatenate
-from rvbench.records.schema import StoredShard
+from rvbench.records.schema import Json
 from rvbench.records.summaries import remark
 
 Result = TypeVar("Result")
@@ -37,30 +37,64 @@ JOINT_ROUNDS = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Shard:
+    reused: ClassVar[tuple[str, ...]] = ()  # the fields with its models, which a worker keeps for later shards
+
+    images: Images
+    device: torch.device
+
+    @property
+    def targets(self) -> list[Target]:
+        return [target for name in self.reused if (target := getattr(self, name))]
+
+    def compute(self, ledger: Ledger) -> "ShardResult":
+        """Passes that count as the cost of the figure go into `ledger`."""
+        raise NotImplementedError
+
+    def __call__(self, on_pass: Callable[[int], object]) -> "ShardResult":
+        def once() -> ShardResult:
+            started, ledger = time.perf_counter(), Ledger(on_pass=on_pass)
+            result = self.compute(ledger)
+            result.record.update(
+                forward_passes=ledger.forward,
+                backward_passes=ledger.backward,
+                seconds=time.perf_counter() - started,
+                hardware=hardware(self.device),
+                warnings=list(map(remark, ledger.warnings.values())),
+                notes=list(map(remark, ledger.notes)),
+            )
+            return result
+
+        return within_memory(once, *self.targets)
+
+    def on_device(self) -> tuple[Tensor, Tensor]:
+        x, y = self.images[:]
+        return x.to(self.device), y.to(self.device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttackShard(Shard):
+    reused = ("target", "source")
+
     target: Target
     source: Target | None  # the model that points are crafted on, if it is another
     attack_name: str
     attack: Attack
     threat: Threat
-    images: Images
     before: Outcomes  # of the clean images, or of the points found at a smaller radius
     seed: tuple
     judge_seed: tuple  # the same for all attacks, so that a randomised model's draws are shared between them
-    device: torch.device
     keep: Keep
     wanted: Tensor | None = None  # under a targeted goal, the class for each image
     eight_bit: bool = False
 
-    @property
-    def expected_passes(self) -> int:
-        images = int(np.count_nonzero(self.before.selection))
-        return self.attack.expected_shard_passes(self.source or self.target, images)
+    def compute(self, ledger: Ledger) -> "ShardResult":
+        return _attack_and_judge(self, ledger)
 
 
 @dataclass(frozen=True)
 class ShardResult:
-    record: StoredShard
-    points: Tensor | None
+    record: Json
+    points: Tensor | None = None
     rows: list[int] | None = None  # those of the points, if they are not all of the record's new rows
 
     def harmed(self, before: Outcomes, first_row: int = 0) -> list[Harmed]:
@@ -69,6 +103,10 @@ class ShardResult:
         changes = Outcomes.from_json(self.record["outcomes"]).per_sample - before.per_sample
         pairs = zip(self.record["new_rows"] if self.rows is None else self.rows, self.points, strict=True)
         return most_harmed(Harmed(float(changes[row]), first_row + row, point) for row, point in pairs)
+
+
+def part_of(images: Images, rows: slice) -> Images:
+    return images.subset(torch.arange(rows.start, rows.stop))
 
 
 def hardware(device: torch.device) -> str:
@@ -121,11 +159,7 @@ def clean_outcomes(
     return concatenate([within_memory(partial(score, rows), target) for rows in images.slices(CLEAN_SLICE)])
 
 
-def run_shard(shard: Shard, on_pass: Callable[[int], object] | None = None) -> ShardResult:
-    return within_memory(lambda: _attack_and_judge(shard, on_pass), shard.target, *filter(None, [shard.source]))
-
-
-def _points(shard: Shard, target: Target, x: Tensor, y: Tensor, wanted: Tensor | None) -> Tensor:
+def _points(shard: AttackShard, target: Target, x: Tensor, y: Tensor, wanted: Tensor | None) -> Tensor:
     name, threat = shard.attack_name, shard.threat
     if wanted is not None:
         points = x.clone()
@@ -139,12 +173,12 @@ def _points(shard: Shard, target: Target, x: Tensor, y: Tensor, wanted: Tensor |
     return check_proposal(name, onto_grid(target, points, x, y, threat), x, threat)
 
 
-def _in_their_batches(shard: Shard, target: Target, standing: Tensor) -> tuple[Tensor, Outcomes]:
+def _in_their_batches(shard: AttackShard, target: Target, standing: Tensor) -> tuple[Tensor, Outcomes]:
     """Points and outcomes for a model that uses a batch's statistics. Each point is judged in its image's place.
 
     The points shift the statistics, which can undo them, so those that fail are searched for again among the others.
     """
-    x, y = (tensor.to(shard.device) for tensor in shard.images[:])
+    x, y = shard.on_device()
     wanted = None if shard.wanted is None else shard.wanted.to(shard.device)
     points, judged = x.clone(), replace(shard.target, ledger=Ledger())
 
@@ -167,8 +201,7 @@ def _in_their_batches(shard: Shard, target: Target, standing: Tensor) -> tuple[T
         return points[standing], outcomes(points, slice(None))[standing.numpy()]
 
 
-def _attack_and_judge(shard: Shard, on_pass: Callable[[int], object] | None) -> ShardResult:
-    started, ledger = time.perf_counter(), Ledger(on_pass=on_pass)
+def _attack_and_judge(shard: AttackShard, ledger: Ledger) -> ShardResult:
     standing = np.flatnonzero(shard.before.selection * (shard.threat.eps > 0))
     x, y = (tensor.to(shard.device) for tensor in shard.images[torch.from_numpy(standing)])
     wanted = None if shard.wanted is None else shard.wanted[torch.from_numpy(standing)].to(shard.device)
@@ -181,16 +214,8 @@ def _attack_and_judge(shard: Shard, on_pass: Callable[[int], object] | None) -> 
         else:
             points, found = _in_their_batches(shard, attacked, torch.from_numpy(standing))
     better = found.selection <= shard.before.selection[standing]
-    record: StoredShard = {
-        "outcomes": shard.before.replaced(standing[better], found[better]).to_json(),
-        "new_rows": standing[better].tolist(),
-        "forward_passes": ledger.forward,
-        "backward_passes": ledger.backward,
-        "seconds": time.perf_counter() - started,
-        "hardware": hardware(shard.device),
-        "warnings": list(map(remark, ledger.warnings.values())),
-        "notes": list(map(remark, ledger.notes)),
-    }
+    outcomes = shard.before.replaced(standing[better], found[better])
+    record = {"outcomes": outcomes.to_json(), "new_rows": standing[better].tolist()}
     result = ShardResult(record, points.cpu()[torch.from_numpy(better)] if shard.keep else None)
     if shard.keep is Keep.EXAMPLES and (few := result.harmed(shard.before)):
         return ShardResult(record, torch.stack([each.point for each in few]), [each.row for each in few])

@@ -1,17 +1,20 @@
 """Workers on a Ray cluster. Ray places the jobs, assigns the GPUs and repeats a job whose worker died."""
 
 import logging
+import shutil
 import socket
-import sys
-from concurrent.futures import Future
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
 from rvbench.core.errors import UserError
 from rvbench.core.progress import say
-from rvbench.execution.payloads import Payload
-from rvbench.execution.pool import RETRIES, OnPass
+from rvbench.execution.payloads import Payload, users_modules
+from rvbench.execution.pool import RETRIES
 from rvbench.execution.remote import RemotePool, Request, run_request
 
 try:
@@ -21,8 +24,7 @@ except ImportError:
 
 
 def rvbench_job(request: Request, **reused: Payload) -> Any:
-    stderr = sys.stderr  # Ray shows it on the driver
-    return run_request(request, reused, lambda passes: None, lambda line: print(line, file=stderr, flush=True))
+    return run_request(request, reused)
 
 
 class Cluster(RemotePool):
@@ -32,7 +34,6 @@ class Cluster(RemotePool):
         self._connected_here = not ray.is_initialized()
         if self._connected_here:
             _connect(address)
-        super().__init__()
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         cores, on_gpu = [int(node.get("CPU", 0)) for node in nodes], device.type == "cuda"
         if on_gpu != any(node.get("GPU") for node in nodes):
@@ -44,25 +45,45 @@ class Cluster(RemotePool):
         reserved = 1 if on_gpu else max(1, min(torch.get_num_threads(), max(cores)))
         # Ray starts a new worker for each GPU job. One that was kept would stay on its first GPU.
         self._task = ray.remote(num_cpus=reserved, num_gpus=int(on_gpu), max_retries=RETRIES)(rvbench_job)
-        self.window = max(64, 2 * sum(cores))
+        super().__init__(attendants=max(64, 2 * sum(cores)), window=max(64, 2 * sum(cores)))
         self._stored: dict[str, Any] = {}
         self._unfinished: set[Any] = set()
 
-    def send(self, request: Request, reused: dict[str, Payload], on_pass: OnPass) -> Future:
+    def send(self, request: Request, reused: dict[str, Payload]) -> Callable[[], Any]:
         for payload in reused.values():
             if payload.key not in self._stored:
                 self._stored[payload.key] = ray.put(payload)
         task = self._task.remote(request, **{name: self._stored[payload.key] for name, payload in reused.items()})
         self._unfinished.add(task)
-        future = task.future()
-        future.add_done_callback(lambda _: self._unfinished.discard(task))
-        return future
+        return partial(self._receive, task)
 
     def stop(self) -> None:
         for task in list(self._unfinished):
             ray.cancel(task, force=True)
+
+    def close(self) -> None:
+        super().close()
         if self._connected_here:
             ray.shutdown()
+
+    def _receive(self, task: Any) -> Any:
+        try:
+            return ray.get(task)
+        except ray.exceptions.RayError as error:
+            return error
+        finally:
+            self._unfinished.discard(task)
+
+
+def _copy_sources(folder: Path) -> list[str]:
+    """The user's modules, which a function may import only when it is called. Data and weights beside them stay."""
+    for name, module in users_modules().items():
+        if (file := Path(vars(module).get("__file__") or "")).is_file():
+            copy = folder.joinpath(*name.split("."))
+            copy = copy / file.name if file.stem == "__init__" else copy.with_suffix(".py")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+    return sorted(map(str, folder.iterdir()))
 
 
 def _connect(address: str) -> None:
@@ -70,7 +91,8 @@ def _connect(address: str) -> None:
     try:
         if address != "auto":  # Ray would go on trying a wrong address for minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        ray.init(address, logging_level=logging.WARNING)
+        with TemporaryDirectory() as folder:
+            ray.init(address, logging_level=logging.WARNING, runtime_env={"py_modules": _copy_sources(Path(folder))})
     except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
         raise UserError(
             f"Cannot reach a Ray cluster at {address!r} ({error}). Start one with `ray start --head`, and give the "

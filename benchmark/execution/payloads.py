@@ -1,4 +1,4 @@
-"""Python objects as bytes that need nothing on the receiving machine but its installed packages."""
+"""Python objects as bytes, with the user's own classes and functions in them."""
 
 import io
 import pickle
@@ -6,8 +6,6 @@ import sys
 import sysconfig
 import uuid
 from dataclasses import dataclass, replace
-from importlib.machinery import ModuleSpec
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -24,21 +22,16 @@ from rvbench.data.images import Images, TensorImages
 class Payload:
     key: str
     contents: bytes
-    sources: dict[str, tuple[bytes, bool]]  # of the user's modules, with whether each is a package
 
     def open(self) -> Any:
-        _SENT_MODULES.sources.update(self.sources)
-        if _SENT_MODULES not in sys.meta_path:
-            sys.meta_path.insert(0, _SENT_MODULES)
         return torch.load(io.BytesIO(self.contents), map_location=_on_own_gpu, weights_only=False)
 
 
 def pack(value: Any) -> Payload:
     """The user's classes and functions travel by value; those of installed packages, by name."""
-    modules = {name: module for name, module in list(sys.modules.items()) if _is_users(name, module)}
     registered, buffer = cloudpickle.list_registry_pickle_by_value(), io.BytesIO()
     try:
-        for module in modules.values():
+        for module in users_modules().values():
             cloudpickle.register_pickle_by_value(module)
         # torch.save keeps shared storage shared, and lets the receiver choose the GPU.
         pickling: Any = SimpleNamespace(__name__=__name__, Pickler=_Pickler)
@@ -53,10 +46,11 @@ def pack(value: Any) -> Payload:
     finally:
         for name in cloudpickle.list_registry_pickle_by_value() - registered:
             cloudpickle.unregister_pickle_by_value(sys.modules[name])
-    files = {name: Path(file) for name, module in modules.items() if (file := vars(module).get("__file__"))}
-    sources = {name: (file.read_bytes(), file.stem == "__init__") for name, file in files.items() if file.is_file()}
-    sources |= dict.fromkeys(modules.keys() - files.keys(), (b"", True))
-    return Payload(uuid.uuid4().hex, buffer.getvalue(), sources)
+    return Payload(uuid.uuid4().hex, buffer.getvalue())
+
+
+def users_modules() -> dict[str, ModuleType]:
+    return {name: module for name, module in list(sys.modules.items()) if _is_users(name, module)}
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -96,23 +90,3 @@ def _is_users(name: str, module: object) -> bool:
     elif not (place := next(iter(getattr(spec, "submodule_search_locations", None) or ()), "")):
         return False
     return not place.startswith(_STANDARD_LIBRARY) and "site-packages" not in place and "dist-packages" not in place
-
-
-class _SentModules:
-    """Answers an import that a user's function makes only when it is called."""
-
-    def __init__(self) -> None:
-        self.sources: dict[str, tuple[bytes, bool]] = {}
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        loader: Any = self
-        return ModuleSpec(name, loader, is_package=self.sources[name][1]) if name in self.sources else None
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        exec(compile(self.sources[module.__name__][0], module.__name__, "exec"), vars(module))
-
-
-_SENT_MODULES = _SentModules()

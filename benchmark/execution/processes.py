@@ -1,103 +1,82 @@
-"""Workers on this machine.
-
-They are plain subprocesses. A `ProcessPoolExecutor` would run the user's script again in each, fail every job when
-one worker dies, and leave workers behind when the driver is killed.
-"""
+"""Workers on this machine. Each is a loky executor of its own, so that a death fails one job and no other."""
 
 import itertools
 import os
-import pickle
-import subprocess
 import sys
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable
+from functools import partial
+from multiprocessing import Pipe
 from typing import Any
 
 import torch
+from loky import BrokenProcessPool, ProcessPoolExecutor
 
 from rvbench.core.progress import say
+from rvbench.execution import lifeline
 from rvbench.execution.payloads import Payload
-from rvbench.execution.pool import RETRIES, OnPass, WorkerError
-from rvbench.execution.remote import RemotePool, Request
+from rvbench.execution.pool import RETRIES, WorkerError
+from rvbench.execution.remote import RemotePool, Request, run_request
 
 
 class Processes(RemotePool):
-    """Each thread of an executor attends one worker, which it starts for its first job."""
+    """Each attending thread has one worker, which it starts for its first job."""
 
-    def __init__(self, count: int, device: torch.device) -> None:
-        super().__init__()
-        self.count, self.window = count, 2 * count
-        self._gpus = itertools.cycle(_gpus(device))
-        self._own = threading.local()
-        self._servers = ThreadPoolExecutor(count, initializer=lambda: setattr(self._own, "gpu", next(self._gpus)))
-        self._started: list[subprocess.Popen] = []
+    def __init__(self, count: int, device: torch.device, import_path: list[str]) -> None:
+        super().__init__(attendants=count, window=2 * count)
+        self._import_path, self._gpus, self._own = import_path, itertools.cycle(_gpus(device)), threading.local()
+        self._lifeline, self._held_end = Pipe(duplex=False)
+        self._started: list[ProcessPoolExecutor] = []
+        self._starting, self._is_closed = threading.Lock(), False
+        # A user's random.py must not replace Python's. Threads that spin would take the cores from the other workers.
+        self._environment = {"PYTHONSAFEPATH": "1", "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
+        self._environment |= {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")} if count > 1 else {}
         threads = torch.get_num_threads()
         if device.type == "cpu" and threads > 1 and count * threads > (os.cpu_count() or 1):
             say(f"Each of the {count} workers computes with {threads} threads. OMP_NUM_THREADS=1 is usually faster.")
 
-    def send(self, request: Request, reused: dict[str, Payload], on_pass: OnPass) -> Future:
-        return self._servers.submit(self._serve, (request, reused), on_pass)
+    def send(self, request: Request, reused: dict[str, Payload]) -> Callable[[], Any]:
+        return partial(self._serve, partial(_run_here, list(sys.path), request, reused))
 
     def stop(self) -> None:
-        for process in self._started:
-            process.kill()
-        self._servers.shutdown(cancel_futures=True)
-        for process in self._started:
-            _reap(process)
+        with self._starting:
+            self._is_closed = True
+        for worker in self._started:
+            worker.shutdown(kill_workers=True)
+        self._held_end.close()
 
-    def _serve(self, request: tuple[Request, dict[str, Payload]], on_pass: OnPass) -> Any:
+    def _serve(self, call: Callable[[], Any]) -> Any:
         for _ in range(1 + RETRIES):
-            with self._closing:
-                if self._closed:
-                    return None
-                process = self._own_worker()
             try:
-                return _exchange(process, request, on_pass)
-            except (EOFError, OSError, pickle.UnpicklingError):
-                status = _reap(process)
-            if not self._closed:
-                say(f"A worker died with status {status}.")
-        return WorkerError(f"its worker died {1 + RETRIES} times, last with status {status}. Is memory short?")
+                with self._starting:
+                    future = None if self._is_closed else self._own_worker().submit(call)
+                return future.result() if future else WorkerError("the command has ended.")
+            except BrokenProcessPool:
+                self._own.worker = None
+                say("A worker died.")
+        return WorkerError(f"its worker died {1 + RETRIES} times. Is memory short?")
 
-    def _own_worker(self) -> subprocess.Popen:
-        if not hasattr(self._own, "process") or self._own.process.poll() is not None:
-            # Threads that spin while they wait would take the cores from the other workers.
-            environment = {"OMP_WAIT_POLICY": "PASSIVE"} if self.count > 1 else {}
-            environment |= os.environ
-            if self._own.gpu is not None:
-                environment["CUDA_VISIBLE_DEVICES"] = self._own.gpu
-            command = [sys.executable, "-P", "-m", "rvbench.execution.worker"]
-            self._own.process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
-            )
-            self._started.append(self._own.process)
-        return self._own.process
+    def _own_worker(self) -> ProcessPoolExecutor:
+        if not hasattr(self._own, "gpu"):
+            self._own.gpu, self._own.worker = next(self._gpus), None
+        if self._own.worker is None:
+            held = self._lifeline, self._import_path
+            environment = self._environment | self._own.gpu
+            self._own.worker = ProcessPoolExecutor(1, initializer=lifeline.hold, initargs=held, env=environment)
+            self._started.append(self._own.worker)
+        return self._own.worker
 
 
-def _exchange(process: subprocess.Popen, request: object, on_pass: OnPass) -> Any:
-    assert process.stdin and process.stdout
-    pickle.dump(pickle.dumps(request), process.stdin)  # as bytes, which its listening thread need not open
-    process.stdin.flush()
-    while True:
-        kind, value = pickle.load(process.stdout)
-        if kind == "result":
-            return value
-        (on_pass if kind == "passes" else say)(value)
+def _run_here(import_path: list[str], request: Request, reused: dict[str, Payload]) -> Any:
+    """Only now do the folders of the user's models come first, as in the driver, where torch was imported before."""
+    sys.path[:] = import_path
+    return run_request(request, reused)
 
 
-def _reap(process: subprocess.Popen) -> int:
-    process.kill()
-    for pipe in filter(None, (process.stdin, process.stdout)):
-        with suppress(OSError):
-            pipe.close()
-    return process.wait()
-
-
-def _gpus(device: torch.device) -> list[str | None]:
-    """The values of CUDA_VISIBLE_DEVICES that workers take in turn."""
+def _gpus(device: torch.device) -> list[dict[str, str]]:
+    """The environments that workers take in turn."""
     if device.type != "cuda":
-        return [None]
+        return [{}]
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    visible: list[str | None] = [*(listed.split(",") if listed else map(str, range(torch.cuda.device_count())))]
-    return visible if device.index is None else [visible[device.index]]
+    visible = listed.split(",") if listed else list(map(str, range(torch.cuda.device_count())))
+    return [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in (visible if device.index is None else [visible[device.index]])]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from rvbench.core.errors import UserError
-from rvbench.execution.pool import InProcess, Pool
+from rvbench.execution.pool import Pool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,14 +15,11 @@ class Workers:
     device: torch.device | None = None  # that jobs use; without an index, local workers spread over all GPUs
 
     def __post_init__(self) -> None:
-        if self.count is not None and self.count < 1:
-            raise UserError(f"--workers must be at least 1, not {self.count}. Leave it out to run in one process.")
         if self.count and self.ray_address:
             raise UserError("Give --workers or --ray-address, not both: Ray decides how many jobs run at once.")
 
-    def pool(self) -> Pool:
-        # Until the count is set, MKL may use fewer threads than it says, and then sums in another order than a worker.
-        torch.set_num_threads(torch.get_num_threads())
+    def pool(self, import_path: list[str]) -> Pool:
+        """`import_path` is `sys.path` without the folders of the user's models."""
         device = self.device or torch.device("cpu")
         if self.ray_address:
             from rvbench.execution.cluster import Cluster
@@ -31,8 +28,8 @@ class Workers:
         if self.count:
             from rvbench.execution.processes import Processes
 
-            return Processes(self.count, device)
-        return InProcess()
+            return Processes(self.count, device, import_path)
+        return Pool()
 
 
 IN_PROCESS = Workers()

@@ -164,7 +164,7 @@ class TransferRecord(Attacked):
     ci95: Interval
     member_clean_accuracy: list[float]
     # These four are always printed, but older stored records lack them.
-    n_all_right: NotRequired[int]  # the images that every member gets right; without any, the next three are None
+    n_all_right: NotRequired[int | None]  # the images that every member gets right; without any, the rest are None
     success_matrix: NotRequired[list[list[float]] | None]
     success_rate: NotRequired[float | None]
     success_ci95: NotRequired[Interval | None]
@@ -259,8 +259,9 @@ class StoredTransfer(TransferRecord):
 
 
 class StoredShard(Effort):
-    outcomes: Json
-    new_rows: list[int]  # the images whose point this shard found
+    outcomes: NotRequired[Json]  # of an attack
+    new_rows: NotRequired[list[int]]  # the images whose point that attack found
+    values: NotRequired[list[Any]]  # of any other measure
     hardware: NotRequired[str]
     torch: NotRequired[str]
     gpu_version: NotRequired[int]

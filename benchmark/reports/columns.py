@@ -81,7 +81,7 @@ COLUMNS: Mapping[str, Column] = {
     "planned": lambda job: {
         "defense": job["defense"],
         "attack": job["attack"] or "",
-        "threat": threat_label(job) if job["attack"] else "",
+        "threat": (job["norm"] or "") if job["eps"] is None else threat_label(job),
     },
     "done": lambda job: f"{job['jobs_done']} of {job['jobs']}",
     "estimate": lambda job: duration(job["estimated_seconds"]),

@@ -15,7 +15,7 @@ from rvbench.reports.labels import scale, threat_label
 from rvbench.reports.plot_style import Bar, add_band, curve_axes, line_style, mark_radii, plain, plot_bars, save_figure
 
 if TYPE_CHECKING:
-    from rvbench.evaluation.examples import Example
+    from rvbench.evaluation.measures.examples import Example
 
 
 def plot_runs(records: Sequence[Any], path: Path) -> None:

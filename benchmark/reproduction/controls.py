@@ -1,7 +1,5 @@
 """Changed models and attacks that only the papers' control experiments use."""
 
-from dataclasses import replace
-
 from torch import Tensor, nn
 
 from rvbench.attacks.ascent import ascend, expected_loss
@@ -13,7 +11,7 @@ from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 from rvbench.defenses.mae.model import MaskedAdaptiveEnsemble, visible_patches
-from rvbench.evaluation.scheduler import PendingModel
+from rvbench.evaluation.engine.models import Model
 from rvbench.models.named import NamedModel
 
 
@@ -66,13 +64,9 @@ VIEWS: dict[str, type[nn.Module]] = {"fixed_masks": FixedMasks, "mean_logits": M
 ONLY_FOR_CRAFTING = ("mean_logits",)  # the points found on these views are scored on the model as it is
 
 
-def viewed(named: NamedModel | PendingModel, view: str) -> NamedModel | PendingModel:
-    if isinstance(named, PendingModel):
-        finish = named.finish
-        return replace(named, finish=lambda trained: viewed(finish(trained), view))
-    return NamedModel(
-        f"{named.name} with {view.replace('_', ' ')}",
-        VIEWS[view](named.model).eval(),
-        settings={**(named.settings or {}), "view": view},
-        changes=named.changes,
-    )
+def viewed(model: Model, view: str) -> Model:
+    def changed() -> NamedModel:
+        settings = {**(model.named.settings or {}), "view": view}
+        return NamedModel(name, VIEWS[view](model.named.model).eval(), settings=settings, changes=model.named.changes)
+
+    return Model(name := f"{model} with {view.replace('_', ' ')}", changed, base=model)

@@ -5,22 +5,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.manifold import TSNE
 from torch import Tensor
 from torch.nn import functional
 
-from rvbench.catalogue.detectors import guarded_classifier
 from rvbench.catalogue.methods import named_defense
 from rvbench.core.seeds import seeded
-from rvbench.core.threat import Threat
 from rvbench.defenses.mae.guide import guided_grad_cam
 from rvbench.defenses.mae.model import indicator, visible_patches
 from rvbench.defenses.networks.vit import Attention, Patches
 from rvbench.defenses.training.data import hold_out
-from rvbench.evaluation.failures import PartlyFailed
-from rvbench.evaluation.kept_points import Keep
+from rvbench.evaluation.measures.attack import Cell
 from rvbench.evaluation.prepared import prepare
-from rvbench.evaluation.runner import run_grid
 from rvbench.papers.cells import CellSpec
 from rvbench.records.schema import Json
 from rvbench.reproduction.activity import activity
@@ -59,9 +54,8 @@ def all_clean(paper_run: PaperRun, job: CellSpec) -> Json:
         return measured | {"warnings": [], "provenance": prepared.provenance(paper_run.setup(job).store)}
 
 
-def noise(paper_run: PaperRun, job: CellSpec) -> Json:
+def noise(paper_run: PaperRun, job: CellSpec, guard: Any) -> Json:
     """The share that a detector flags of the images whose class Gaussian noise of deviation `eps` leaves alone."""
-    guard = guarded_classifier(paper_run.detection_setup(job), job.defense, job.detector)
     images, flagged = paper_run.conditions(job).images, []
     for rows in images.slices(256):
         x, _ = images[rows]
@@ -99,15 +93,9 @@ def joined(patches: Patches, pieces: Tensor, like: Tensor) -> Tensor:
     return whole[..., : like.shape[2], : like.shape[3]]
 
 
-def detector_space(paper_run: PaperRun, job: CellSpec) -> Json:
-    """Up to 200 clean images, and those of their examples that fool the classifier."""
-    setup, conditions = paper_run.setup(job), paper_run.conditions(job, 200)
-    guard: Any = guarded_classifier(paper_run.detection_setup(job), job.defense, job.detector)
-    grid = [paper_run.model(job)], [paper_run.attack(job)], [Threat("linf", job.eps)], conditions
-    report = run_grid(*grid, setup.store, keep=Keep.ALL, workers=setup.where)
-    if report.failures:
-        raise PartlyFailed(report.failures, [])
-    (x, y), points = conditions.images[:], report.groups[0][0].points
+def detector_space(guard: Any, attacked: Cell) -> Json:
+    """Clean images, and those of their examples that fool the classifier."""
+    (x, y), points = attacked.conditions.images[:], attacked.points
     assert points is not None
     successful = points[(guard(x).argmax(1) == y) & (guard(points).argmax(1) != y)]
     vectors = guard.scorer.detector.representation(torch.cat([x, successful]), guard.scorer.guide)
@@ -138,11 +126,12 @@ def _pixels(images: Tensor) -> Json:
 def _embedded(vectors: Tensor) -> list[list[float]]:
     if len(vectors) < 4:
         return np.zeros((len(vectors), 2)).tolist()
+    from sklearn.manifold import TSNE  # takes half a second
+
     tsne = TSNE(perplexity=min(30, (len(vectors) - 1) / 3), init="random", random_state=0)
     return tsne.fit_transform(vectors.detach().numpy()).astype(float).round(2).tolist()
 
 
-OBSERVATIONS: dict[str, Callable[[PaperRun, CellSpec], Json]] = {
-    observe.__name__: observe
-    for observe in (size, history, all_clean, noise, activity, saliency, reconstruction, detector_space, member_space)
+OF_A_DEFENSE: dict[str, Callable[[PaperRun, CellSpec], Json]] = {
+    observe.__name__: observe for observe in (history, all_clean, activity, saliency, reconstruction, member_space)
 }

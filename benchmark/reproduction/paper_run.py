@@ -1,6 +1,6 @@
 """From the names in a paper's jobs to images, models and attacks."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -8,18 +8,18 @@ from typing import Any
 import torch
 
 from rvbench.attacks import Attack, attacks
-from rvbench.catalogue.detectors import AWARE_ATTACKS
-from rvbench.catalogue.methods import loaded_or_pending, named_defense, recipe_for, route_settings
+from rvbench.catalogue.detectors import AWARE_ATTACKS, guard_model
+from rvbench.catalogue.methods import named_defense, recipe_for, route_settings
 from rvbench.catalogue.setup import Setup
 from rvbench.core.errors import UserError
 from rvbench.core.method import Method
 from rvbench.defenses import defenses, recipes
 from rvbench.defenses.detectors import detectors
 from rvbench.defenses.mae.last_stage import sharing_stages
-from rvbench.evaluation.cells import NamedAttack
+from rvbench.evaluation.engine.models import Model
+from rvbench.evaluation.measures.attack import NamedAttack
 from rvbench.evaluation.prepared import Conditions
-from rvbench.evaluation.scheduler import PendingModel
-from rvbench.models.named import NamedModel
+from rvbench.options import Options
 from rvbench.papers.cells import CellSpec, Scale, spaced_rows
 from rvbench.papers.experiment import Paper, load_papers
 from rvbench.reproduction import controls
@@ -43,7 +43,7 @@ def methods_of(jobs: Iterable[CellSpec]) -> dict[str, type[Method]]:
 class PaperRun:
     paper: Paper
     scale: Scale
-    options: Mapping[str, Any]  # those of Setup that no cell decides
+    options: Options  # those that no cell decides count
     _setups: dict[str, Setup] = field(default_factory=dict)
 
     @cached_property
@@ -76,7 +76,8 @@ class PaperRun:
 
     def setup(self, job: CellSpec) -> Setup:
         if job.dataset not in self._setups:
-            self._setups[job.dataset] = Setup(dataset=job.dataset, profile=self.scale.profile, **self.options)
+            scale: Options = {"dataset": job.dataset, "profile": self.scale.profile, "n": None, "settings": {}}
+            self._setups[job.dataset] = Setup(**self.options | scale)
         return self._setups[job.dataset]
 
     def conditions(self, job: CellSpec, most: int | None = None) -> Conditions:
@@ -95,27 +96,24 @@ class PaperRun:
             return conditions
         return replace(conditions, images=conditions.images.subset(torch.tensor(spaced_rows(count, n))))
 
-    def attack(self, job: CellSpec) -> NamedAttack:
-        create = partial(_attack_type(job.attack).create, self.scale.profile)
-        attack = create(**self.settings(job.attack, job))
-        return NamedAttack(job.attack, attack, attack.changes_from(create()))
+    def attack(self, job: CellSpec, name: str = "") -> NamedAttack:
+        create = partial(_attack_type(name := name or job.attack).create, self.scale.profile)
+        attack = create(**self.settings(name, job))
+        return NamedAttack(name, attack, attack.changes_from(create()))
 
     def recipe(self, job: CellSpec) -> recipes.Recipe:
         data, profile = self.setup(job).data, self.scale.profile
         recipe = recipe_for(job.defense, data, profile, self.settings(job.defense, job))
         return sharing_stages(recipe, defenses[job.defense].create(profile, data.family))
 
-    def model(self, job: CellSpec) -> NamedModel | PendingModel:
+    def model(self, job: CellSpec) -> Model:
         setup = self.setup(job)
         named = partial(named_defense, dataset=setup.data, profile=self.scale.profile)
-        return named(self.trained(job)) if setup.no_train else loaded_or_pending(job.defense, self.recipe(job), named)
+        return Model(job.defense, lambda: setup.weights(self.recipe(job), named))
+
+    def guard(self, job: CellSpec) -> Model:
+        return guard_model(self.setup(job), self.model(job), job.detector, self.settings(job.detector, job))
 
     def trained(self, job: CellSpec) -> recipes.Trained:
-        setup = self.setup(job)
-        return recipes.obtain(self.recipe(job), setup.torch_device, train=not setup.no_train)
-
-    def detection_setup(self, job: CellSpec, attack_names: Sequence[str] = ()) -> Setup:
-        methods = job.defense, job.detector, *attack_names
-        settings = {f"{name}.{key}": value for name in methods for key, value in self.settings(name, job).items()}
-        scale = {"dataset": job.dataset, "profile": self.scale.profile, "n": len(self.conditions(job).images)}
-        return Setup(**{**self.options, **scale, "settings": settings})
+        """A copy of its own, on the CPU, once the job's `model` has ended."""
+        return recipes.obtain(self.recipe(job), self.setup(job).device, train=False)

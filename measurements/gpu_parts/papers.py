@@ -7,8 +7,8 @@ import rvbench
 from gpu_parts.job import Job
 from gpu_parts.schedule import planned_epochs
 from rvbench.api.reproduce import run_exhibits
+from rvbench.catalogue.setup import Setup
 from rvbench.defenses.weight_files import read_weights
-from rvbench.evaluation.failures import PartlyFailed
 from rvbench.papers.cells import CellSpec
 from rvbench.papers.experiment import load_papers
 from rvbench.reproduction.paper_run import PaperRun
@@ -31,7 +31,7 @@ def acn(job: Job, dataset: str) -> None:
 
 def _reproduce(job: Job, name: str, dataset: str, defenses: list[str], epochs: dict[str, int]) -> None:
     for defense in defenses:
-        data = {"dataset": job.setup(dataset).dataset, "data_dir": job.data_dir}
+        data = {"dataset": job.setup(dataset).dataset_text, "data_dir": job.data_dir}
         (trained,) = rvbench.train(defense, profile=job.profile, settings=epochs, **data)
         history = read_weights(Path(trained["weights"]))[1]["history"]
         last_epochs = list({entry["stage"]: entry for entry in history}.values())
@@ -47,6 +47,4 @@ def _reproduce(job: Job, name: str, dataset: str, defenses: list[str], epochs: d
             if not done.issuperset(exhibit.jobs(scale)):
                 steps.append((paper_run, exhibit))
                 done.update(exhibit.jobs(scale))
-    records, failures = run_exhibits(steps, job.results)
-    if failures:
-        raise PartlyFailed(failures, records)
+    run_exhibits(steps, Setup(results=job.results).engine())

@@ -16,11 +16,14 @@ from torch.profiler import ProfilerActivity, profile
 
 from gpu_parts.job import Job
 from gpu_parts.schedule import planned_epochs
-from rvbench.catalogue.methods import named_attack, trained_defense
+from rvbench.catalogue.methods import named_attack, named_defense, recipe_for
 from rvbench.catalogue.setup import Setup
 from rvbench.core.precision import true_float32
 from rvbench.core.threat import Threat
-from rvbench.evaluation.runner import run_grid
+from rvbench.defenses.recipes import obtain
+from rvbench.evaluation.engine.loop import Engine
+from rvbench.evaluation.engine.models import Model, Subject
+from rvbench.evaluation.measures.attack import Cell
 from rvbench.models.named import NamedModel
 from rvbench.records.store import Store
 from rvbench.records.summaries import robust_outcomes
@@ -31,7 +34,9 @@ RIVAL_COST = 300  # of both AutoAttacks together for an image, in units of casca
 
 def wide_resnet(job: Job) -> None:
     setup, epochs = job.setup("cifar10"), planned_epochs(job, "cifar10", ["fat"], ["epochs"], {}, 0.6)
-    named = trained_defense("fat", setup.data, job.profile, epochs, job.device)
+    named = named_defense(
+        obtain(recipe_for("fat", setup.data, job.profile, epochs), job.device), setup.data, job.profile
+    )
     named.model.to(job.device)
     count = 16 if job.is_toy else len(setup.data.test)
     if "cascade" not in job.notes:
@@ -54,16 +59,17 @@ def _figures(robust: np.ndarray, seconds: float) -> dict[str, Any]:
 
 def _ours(job: Job, setup: Setup, named: NamedModel, attack: str, count: int, *, keep: bool = True) -> dict[str, Any]:
     """In an empty store, so that nothing is answered from an earlier run."""
-    conditions = setup.conditions({job.profile: count})
+    subject = Subject(Model.of(named), setup.conditions({job.profile: count}))
+    cell = Cell(subject, named_attack(attack, job.profile), THREAT)
     with TemporaryDirectory() as folder:
         started = time.perf_counter()
-        report = run_grid([named], [named_attack(attack, job.profile)], [THREAT], conditions, Store(Path(folder)))
+        failures = Engine(Store(Path(folder))).run([cell])
         seconds = time.perf_counter() - started
-        if report.failures:
-            raise report.failures[0].error
+        if failures:
+            raise failures[0].error
         if keep:
             shutil.copytree(Path(folder, "runs"), job.results / "runs", dirs_exist_ok=True)
-    (record,) = report.records()
+    record = cell.record
     passes = {"forward_passes": record["forward_passes"], "backward_passes": record["backward_passes"]}
     return passes | _figures(robust_outcomes(record).per_sample, seconds)
 

@@ -198,7 +198,7 @@ def test_the_estimate_counts_every_run_of_the_search_when_all_images_resist(monk
 
 
 def test_a_dry_run_prices_the_search_once_for_each_shard(monkeypatch):
-    monkeypatch.setattr("rvbench.evaluation.dry_run._seconds_per_pass", lambda prepared: 1.0)
+    monkeypatch.setattr("rvbench.evaluation.engine.models.Subject.seconds_per_pass", 1.0)
     untrained = "run", "--defense", "standard", "--set", "epochs=9", "--attack", "a3", "--eps", 0.1, "--dry-run"
     seconds = [cli_json(*untrained, "--n", n)[-1]["estimated_seconds"] for n in (16, 64)]
     assert seconds == [3 * (12 * 16 + 3 * 16 + n) * 100 for n in (16, 64)]

@@ -10,8 +10,8 @@ from helpers import Linear, linear_problem
 from rvbench.attacks.external.autoattack_nearest import AutoAttackOnNearest
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
-from rvbench.evaluation import binarization
-from rvbench.evaluation.failures import PartlyFailed
+from rvbench.evaluation.engine.task import PartlyFailed
+from rvbench.evaluation.measures import binarization
 
 MODEL, X, Y = linear_problem(2, n=24)
 

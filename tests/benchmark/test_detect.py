@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,8 @@ from helpers import ROOT, cli, cli_json, refusal
 from rvbench.core.target import Target
 from rvbench.data import open_dataset
 from rvbench.defenses.detectors import detectors
-from rvbench.evaluation import detection
 from rvbench.evaluation.judge import judge
+from rvbench.evaluation.measures.detection import Readings
 from rvbench.records.detection import (
     DetectorScores,
     attackers_choice,
@@ -25,7 +27,7 @@ BRIEFLY = ("detect", "--detector", "mae_det", "--n", 8, "--set", "pgd.steps=5", 
 
 @pytest.fixture
 def without_cascade(monkeypatch):
-    monkeypatch.setattr("rvbench.catalogue.detectors.AWARE_ATTACKS", ("orthogonal_pgd",))
+    monkeypatch.setattr("rvbench.api.detect.AWARE_ATTACKS", ("orthogonal_pgd",))
 
 
 def readings(wrong, alarm):
@@ -75,13 +77,13 @@ def test_auroc_interval_at_chance_and_at_the_ends():
 
 
 def test_reports_both_attackers_and_agrees_with_the_judge(tmp_path, monkeypatch):
-    read, points = detection.read, {}
+    read, points = Readings.read, {}
 
     def recording(entrant, x, label):
         points[label] = x
         return read(entrant, x, label)
 
-    monkeypatch.setattr(detection, "read", recording)
+    monkeypatch.setattr(Readings, "read", recording)
     unaware, aware = cli_json(*BRIEFLY, "--eps", 0.1)
     assert [(row["attack"], row["aware"]) for row in (unaware, aware)] == [
         ("pgd", False),
@@ -99,11 +101,13 @@ def test_reports_both_attackers_and_agrees_with_the_judge(tmp_path, monkeypatch)
     assert np.allclose(np.ravel(stored["outcomes"]["attacked"]["alarm"]), guard.guarded(points["pgd"])[1], atol=1e-4)
 
 
-def test_a_repeated_run_comes_from_the_store_and_a_changed_one_does_not(without_cascade, monkeypatch):
+def test_a_repeated_run_comes_from_the_store_and_a_changed_one_does_not(without_cascade, monkeypatch, tmp_path):
     first = cli_json(*BRIEFLY)
-    for change in (("--seed", 1), ("--set", "false_positive_rate=0.2"), ("--set", "selective=true")):
+    for change in (("--seed", 1), ("--set", "false_positive_rate=0.2")):
         assert not any(row["cached"] for row in cli_json(*BRIEFLY, *change))
-    monkeypatch.setattr(detection, "run_grids", None)
+    assert [row["cached"] for row in cli_json(*BRIEFLY, "--set", "selective=true")] == [True, False]
+    monkeypatch.setattr(rvbench.get_attack("pgd"), "__call__", None)
+    shutil.rmtree(tmp_path / "results/shards")
     assert cli_json(*BRIEFLY) == [row | {"cached": True} for row in first]
 
 
@@ -126,8 +130,10 @@ def test_a_dry_run_fits_and_stores_nothing(tmp_path):
     assert [(job["job"], job["defense"], job["attack"]) for job in plan] == [
         ("train", "odds", None),
         ("evaluate", "standard", "pgd"),
+        ("detect", "standard + odds", "pgd"),
         ("evaluate", "standard + odds", "orthogonal_pgd"),
         ("evaluate", "standard + odds", "cascade"),
+        ("detect", "standard + odds", "orthogonal_pgd+cascade"),
     ]
     assert not list(tmp_path.rglob("*.safetensors")) and not list(tmp_path.rglob("*.json"))
 

@@ -13,7 +13,7 @@ def test_results_from_before_the_search_on_tensor_cores_are_reused_only_from_a_c
     for module in ("prepared", "shards"):
         monkeypatch.setattr(f"rvbench.evaluation.{module}.hardware", lambda _: device)
     with monkeypatch.context() as earlier:
-        for module in ("prepared", "cells"):
+        for module in ("prepared", "engine.measurement"):
             earlier.setattr(f"rvbench.evaluation.{module}.made_with", dict)
         assert not is_cached()
     assert [is_cached(), is_cached()] == [is_reused, True]

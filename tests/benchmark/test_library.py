@@ -4,7 +4,6 @@ import csv
 import inspect
 import io
 import math
-from dataclasses import fields
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
 
@@ -12,9 +11,7 @@ import pytest
 
 import rvbench
 from helpers import ROOT, cli, cli_json, linear_problem, refusal
-from rvbench.api.keywords import with_keywords
-from rvbench.api.options import ModelOptions
-from rvbench.catalogue.setup import Setup
+from rvbench.api.messages import with_keywords
 from rvbench.cli import main
 from rvbench.records import schema
 from rvbench.records.store import Store
@@ -33,10 +30,10 @@ def test_help_shows_a_keyword_for_every_flag(name):
     assert signature.return_annotation not in (Any, signature.empty)
 
 
-def test_the_typed_options_are_those_of_the_setup():
-    assert get_type_hints(ModelOptions) == get_type_hints(Setup)
-    assert [field.name for field in fields(Setup) if field.name not in inspect.signature(rvbench.run).parameters] == []
-    assert inspect.signature(rvbench.run).parameters["dataset"].default == "fashion-mini"
+def test_a_signature_has_the_defaults_of_its_own_command():
+    defaults = [inspect.signature(each).parameters["attack"].default for each in (rvbench.run, rvbench.detect)]
+    assert defaults == ["cascade", "pgd"]
+    assert list(inspect.signature(rvbench.evaluate).parameters)[:4] == ["model", "data", "attack", "eps"]
 
 
 @pytest.mark.parametrize(

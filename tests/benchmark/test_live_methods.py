@@ -14,7 +14,7 @@ import rvbench
 from helpers import Linear, cli, cli_json, linear_problem, refusal
 from rvbench.attacks import attacks
 from rvbench.attacks.pgd import PGD
-from rvbench.catalogue.methods import configure
+from rvbench.catalogue.setup import Setup
 from rvbench.core import progress
 from rvbench.defenses import defenses
 from rvbench.defenses.detectors import detectors
@@ -62,7 +62,12 @@ def test_a_live_model_under_attack_objects():
     assert (weak["defense"], weak["attack"], weak["attack_changes"]["steps"]) == ("Linear", "pgd", 1)
     assert (weak["robust_accuracy"], strong["robust_accuracy"]) == (1, EXACT)
     torch.save(Linear(2, seed=5).state_dict(), "other.pt")
-    assert rvbench.run(model=MODEL, attack="fgsm", weights="other.pt", **SMALL)[0]["clean_accuracy"] < 1
+    assert (
+        rvbench.run(model=MODEL, attack="fgsm", weights="other.pt", allow_low_accuracy=True, **SMALL)[0][
+            "clean_accuracy"
+        ]
+        < 1
+    )
     torch.testing.assert_close(MODEL.state_dict(), before)
 
 
@@ -153,7 +158,7 @@ def test_the_profile_fills_in_what_a_defense_object_was_not_given():
     (record,) = rvbench.run(standard(), "fgsm", n=4, no_train=True)
     assert (record["defense"], record["defense_changes"]) == ("standard", {})
     for given in (standard(epochs=200), standard.create("paper")):  # 200 is also the default of the class
-        assert configure([given], [], "quick", {})[0]["standard"]["epochs"] == 200
+        assert Setup(defense=given).methods.defenses["standard"]["epochs"] == 200
     (detection, _) = rvbench.detect(detectors["mae_det"], PGD(steps=2), defense=standard, n=1, eps=0, name="Ours")
     assert (detection["detector"], detection["detector_name"]) == ("mae_det", "Ours")
 
@@ -166,7 +171,9 @@ def test_every_call_takes_a_module_and_tensors():
     assert rvbench.certify(**given).certified_accuracy == EXACT
     assert rvbench.certify("net.py:build", "set.npz", 0.02).certified_accuracy == EXACT
     assert rvbench.distances(model=MODEL, dataset=(X, Y)).accuracy_at(0.02) == EXACT
-    (transfer,) = rvbench.transfer(attack=PGD(), **given | {"model": [MODEL, Linear(2, seed=1)]}, name=["A", "B"])
+    (transfer,) = rvbench.transfer(
+        attack=PGD(), **given | {"model": [MODEL, Linear(2, seed=1)]}, name=["A", "B"], allow_low_accuracy=True
+    )
     assert (transfer["members"], transfer["matrix"][0][0]) == (["A", "B"], EXACT)
 
 

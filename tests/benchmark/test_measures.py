@@ -78,7 +78,7 @@ def test_tables_show_the_truth_between_two_figures(problem):
 
 
 def test_a_false_proof_is_caught_and_not_shown(problem, monkeypatch):
-    monkeypatch.setattr("rvbench.evaluation.certification.certified", lambda target, x, y, threat: y >= 0)
+    monkeypatch.setattr("rvbench.evaluation.measures.certification.certified", lambda target, x, y, threat: y >= 0)
     cli_json("certify", *MODEL, "--eps", 0.02)
     for (record,) in (cli_json("run", *MODEL, "--eps", 0.01), cli_json("leaderboard")):
         assert "certified_accuracy" not in record and record["warnings"][-1]["code"] == "certificate_broken"

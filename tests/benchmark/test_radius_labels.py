@@ -2,11 +2,10 @@
 
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
-import rvbench
-from helpers import linear_problem
-from rvbench.api.certify import certificate_records
+from helpers import cli_json, linear_problem
 from rvbench.core.radius import format_eps, parse_number
 from rvbench.records.summaries import changes_label
 from rvbench.reports import plot_style
@@ -25,13 +24,14 @@ def test_a_setting_in_levels_is_printed_in_levels():
     assert changes_label({"train_eps": 0.5 / 255, "weight": 1.0}) == "train_eps=0.5/255, weight=1.0"
 
 
-@pytest.mark.parametrize("command", [rvbench.run, certificate_records])
+@pytest.mark.parametrize("command", ["run", "certify"])
 @pytest.mark.parametrize("levels", [(0.25, 0.5, 0.75, 1), (0.1, 0.25, 0.5, 1, 2, 4, 8), (0.5, 1)])
 def test_the_labels_of_a_plot_do_not_touch(command, levels, monkeypatch):
-    (model, x, y), figures = linear_problem(2, n=4), []
+    (_, x, y), figures = linear_problem(n=4), []
+    np.savez("set.npz", x=x.numpy(), y=y.numpy())
     monkeypatch.setattr(plot_style, "save_figure", lambda figure, *_, **__: figures.append(figure))
     radii = [f"{level}/255" for level in levels]
-    command(model=model, dataset=(x, y), eps=radii, plot="a.png")
+    cli_json(command, "--model", "helpers:Linear", "--dataset", "set.npz", "--eps", ",".join(radii), "--plot", "a.png")
     figures[0].draw_without_rendering()
     labels = figures[0].axes[0].get_xticklabels()
     assert set(radii[-2:]) <= {label.get_text() for label in labels} <= {"0", *radii}

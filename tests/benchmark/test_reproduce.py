@@ -60,7 +60,8 @@ def test_a_table_is_planned_run_under_its_protocol_and_resumed(tmp_path):
         assert origin["includes_eps"] is None
         assert origin["data_sha256"] != open_dataset("fashion-mini").test.first(4).digest
         assert float(shown[row, f"PGD {run['eps']}"]) == 100 * run["robust_accuracy"]
-    assert (tmp_path / "results/reports/quick-n4/acn.md").read_text() == cli("tables", "acn").stdout
+    cli("tables", "acn", "--output", "again")
+    assert (tmp_path / "results/reports/quick-n4/acn.md").read_text() == (tmp_path / "again/acn.md").read_text()
 
     stored = {file: file.stat().st_mtime_ns for file in (tmp_path / "results").rglob("*.json")}
     assert cli("reproduce", *flags, "--format", "csv").stdout == printed.stdout

@@ -19,7 +19,6 @@ from rvbench.data.images import TensorImages
 from rvbench.defenses import LossDefense, defenses
 from rvbench.execution import processes
 from rvbench.execution.payloads import pack
-from rvbench.execution.pool import InProcess, Job
 from rvbench.models.loading import load_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and /proc")
@@ -64,18 +63,18 @@ def test_one_worker_trains_and_attacks_as_this_process_does(script, run, monkeyp
 def test_trainings_on_one_dataset_share_one_copy_of_its_images(monkeypatch):
     orders, shared, send = [], [], processes.Processes.send
 
-    def watched(self, order, reused, on_pass):
+    def watched(self, order, reused):
         if "images" in reused:
             orders.append(order)
             shared.append(reused["images"])
-        return send(self, order, reused, on_pass)
+        return send(self, order, reused)
 
     monkeypatch.setattr(processes.Processes, "send", watched)
     brief = "--set", "epochs=1", "--set", "train_size=64", "--set", "validation_size=8"
     records = cli_json("run", "--defense", "standard,fat", *brief, "--attack", "fgsm", "--n", 8, "--workers", 1)
     assert len(records) == len(orders) == 2
     assert shared[0] is shared[1]
-    assert all(len(order.call.contents) < 10_000 * 28 * 28 < len(shared[0].contents) for order in orders)
+    assert all(len(order.work.contents) < 10_000 * 28 * 28 < len(shared[0].contents) for order in orders)
 
 
 def test_two_workers_and_ctrl_c(script, run):
@@ -103,7 +102,7 @@ def test_a_dead_worker_is_replaced_and_a_dead_driver_leaves_none(script, run):
     wait_until(lambda: len(script.shards()) == 6)
     os.kill(command.process.pid, signal.SIGKILL)
     assert command.wait() == -9
-    assert "A worker died with status -9" in command.stderr
+    assert "A worker died" in command.stderr
     wait_until(lambda: not is_running(script.shards()[-1][0]))
 
     assert [record["cached"] for record in cli_json(*run)] == [True, False]
@@ -143,19 +142,6 @@ def test_what_cannot_travel_is_refused():
     model.lock = threading.Lock()
     with pytest.raises(UserError, match=r"cannot be sent to a worker.*lock"):
         pack(model)
-
-
-def test_a_result_that_cannot_be_kept_ends_the_run():
-    def keep(result):
-        raise UserError("no room")
-
-    pool, started = InProcess(), []
-    for number in range(3):
-        pool.submit(Job(function=lambda work, _: started.append(work), work=number, keep=keep, then=id, failed=id))
-    with pytest.raises(UserError, match="no room"):
-        pool.drain()
-    pool.close()
-    assert started == [0]
 
 
 def test_bad_flags(script, run):

@@ -9,7 +9,7 @@ from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 from rvbench.evaluation.bounds import certified
 from rvbench.evaluation.bounds.region import require_supported_norm
-from rvbench.evaluation.measures import Measure
+from rvbench.evaluation.measures.per_image import Measure
 from rvbench.evaluation.prepared import PreparedModel
 from rvbench.records.outcomes import Outcomes
 from rvbench.records.schema import Json

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rvbench.core.target import Target
 from rvbench.evaluation.judge import DRAWS, judge
-from rvbench.evaluation.measures import Measure
+from rvbench.evaluation.measures.per_image import Measure
 from rvbench.evaluation.prepared import PreparedModel
 from rvbench.records.outcomes import Outcomes
 from rvbench.records.schema import Json

@@ -16,7 +16,7 @@ from rvbench.attacks.cascade.attack import Cascade
 from rvbench.core.model import as_logits
 from rvbench.core.target import Ledger, Target, as_logarithms
 from rvbench.core.threat import Threat
-from rvbench.evaluation.measures import Measure
+from rvbench.evaluation.measures.per_image import Measure
 from rvbench.evaluation.prepared import PreparedModel
 from rvbench.evaluation.shards import propose
 from rvbench.records.schema import Json

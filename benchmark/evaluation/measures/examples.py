@@ -12,9 +12,9 @@ from torch import Tensor
 from rvbench.core.outputs import write_output
 from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded
-from rvbench.evaluation.cells import Cell
 from rvbench.evaluation.kept_points import EXAMPLES, most_harmed
-from rvbench.evaluation.prepared import PreparedModel, prepare
+from rvbench.evaluation.measures.attack import Cell
+from rvbench.evaluation.prepared import prepare
 from rvbench.records.outcomes import Outcomes, worst_case_choice
 from rvbench.records.summaries import robust_outcomes
 
@@ -29,8 +29,8 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Examples:
-    prepared: PreparedModel
     points: Tensor
+    labels: Tensor
     outcomes: Outcomes
 
     @classmethod
@@ -40,17 +40,17 @@ class Examples:
         points, *others = (cell.points for cell in cells if cell.points is not None)
         for index, other in enumerate(others, 1):
             points = torch.where(torch.from_numpy(choice == index).view(-1, 1, 1, 1), other, points)
-        return cls(cells[0].prepared, points, outcomes)
+        return cls(points, cells[0].conditions.images.labels, outcomes)
 
     def save(self, path: Path) -> None:
         """In float32, since rounding to 8 bits would undo some attacks."""
         with write_output(path) as file:
-            np.savez(file, x=self.points.numpy(), y=self.prepared.conditions.images.labels.numpy(), adversarial=True)
+            np.savez(file, x=self.points.numpy(), y=self.labels.numpy(), adversarial=True)
 
 
 def gallery(cells: Sequence[Cell]) -> list[Example]:
     """The images that the attacks harmed most, or the first ones if none was attacked."""
-    named, conditions = cells[0].prepared.named, cells[0].prepared.conditions
+    named, conditions = cells[0].subject.model.named, cells[0].conditions
     harmed = most_harmed(each for cell in cells for each in cell.examples)
     x, y = conditions.images[torch.tensor([each.row for each in harmed]) if harmed else slice(EXAMPLES)]
     points = torch.stack([each.point for each in harmed]) if harmed else x

@@ -1,0 +1,1 @@
+"""The one way in which work is planned, run, stored and resumed."""
