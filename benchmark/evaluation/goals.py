@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rvbench.core.errors import UserError
 from rvbench.data.classes import is_class_number
-from rvbench.records.schema import GoalFields
+from rvbench.records.schema import Json
 
 RULES = ("least_likely", "random")
 GOAL_VERSION = 1  # raise it when the choice of classes, the view of the model or the search on the grid changes
@@ -28,8 +28,8 @@ class Goal:
         """The folder of the store. Whatever ranks or merges results reads `runs` alone."""
         return "targeted" if self.target is not None else "eight_bit" if self.eight_bit else "runs"
 
-    def fields(self) -> GoalFields:
-        fields: GoalFields = {} if self.target is None else {"target": self.target}
+    def fields(self) -> Json:
+        fields: Json = {} if self.target is None else {"target": self.target}
         return fields | {"eight_bit": True} if self.eight_bit else fields
 
     def key_parts(self) -> list:

@@ -32,7 +32,7 @@ from rvbench.models.named import NamedModel, tensors_of
 from rvbench.models.sources import importing_from
 from rvbench.models.state import in_evaluation
 from rvbench.records.outcomes import Outcomes
-from rvbench.records.schema import Clean, Json, Sample
+from rvbench.records.schema import Json
 from rvbench.records.statistics import accuracy_interval
 from rvbench.records.store import Store
 
@@ -73,7 +73,7 @@ class Conditions:
         """They are larger on a GPU, to fill its batches. Its memory plays no part, so a job can resume on another."""
         return list(self.images.slices(10 * most, 2**26) if self.device.type == "cuda" else self.images.slices(most))
 
-    def fields(self) -> Sample:
+    def fields(self) -> Json:
         return {"dataset": self.dataset, "profile": self.profile, "n": len(self.images), "seed": self.seed}
 
     def provenance(self) -> Json:
@@ -148,7 +148,7 @@ class PreparedModel:
         n, classes = len(self.conditions.images), self.target.num_classes
         return self.findings + accuracy_findings(accuracy, n, classes, self.named.recorded_accuracy)
 
-    def clean_fields(self, outcomes: Outcomes | None = None) -> Clean:
+    def clean_fields(self, outcomes: Outcomes | None = None) -> Json:
         clean = self.clean if outcomes is None else outcomes
         return {"clean_accuracy": clean.accuracy, "clean_ci95": list(accuracy_interval(clean.accuracy, len(clean)))}
 

@@ -13,7 +13,8 @@ from rvbench.core.model import Ensemble, Guarded
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger, Target
 from rvbench.data.images import Images
-from rvbench.records.schema import Behaviour
+
+Behaviour = dict[str, list[list[float]]]  # for each kind of output or gradient, a row for each probe image
 
 DIRECTIONS = 4  # each output and each gradient is stored as its length and this many projections
 DRAWS = 32  # of a randomised model, so that a rare event shows too

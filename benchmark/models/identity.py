@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from rvbench.core.keys import digest
 from rvbench.core.progress import warn
-from rvbench.models.behaviour import difference
-from rvbench.records.schema import Behaviour, StoredModel
+from rvbench.models.behaviour import Behaviour, difference
+from rvbench.records.schema import Json
 from rvbench.records.store import Store
 
 KIND = "models"
@@ -21,7 +21,7 @@ _PREFIX = 12  # characters of a file's name that are shared by all models with t
 @dataclass(frozen=True)
 class Identity:
     key: str
-    unstored: tuple[str, StoredModel] | None = None  # the name and the record of a model that is new to the store
+    unstored: tuple[str, Json] | None = None  # the name and the record of a model that is new to the store
 
     def keep(self, store: Store) -> None:
         """Call it before storing anything under the key."""
@@ -34,7 +34,7 @@ def identify(name: str, exact: str, description: str, clean: str, behaviour: Beh
     assert store.folder
     differences = []
     for path in sorted((store.folder / KIND).glob(f"{exact[:_PREFIX]}*.json")):
-        known: StoredModel | None = store.read(KIND, path.stem)
+        known: Json | None = store.read(KIND, path.stem)
         if known is None or "description" not in known:
             continue
         differs = difference(known["behaviour"], behaviour) or (known["clean"] != clean and "clean predictions")
@@ -48,5 +48,5 @@ def identify(name: str, exact: str, description: str, clean: str, behaviour: Beh
             "This one is measured as a model of its own."
         )
     key = digest(exact, description, clean, behaviour)
-    record: StoredModel = {"key": key, "clean": clean, "description": description, "behaviour": behaviour}
+    record: Json = {"key": key, "clean": clean, "description": description, "behaviour": behaviour}
     return Identity(key, (exact[:_PREFIX] + key, record))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rvbench.records.outcomes import Outcomes
-from rvbench.records.schema import ByClass, ClassAccuracy, StoredRun
+from rvbench.records.schema import Json, StoredRun
 from rvbench.records.summaries import accuracy_fields, robust_outcomes, worst_case_run
 
 UNION = "union"
@@ -18,10 +18,10 @@ def union_run(runs: Sequence[StoredRun]) -> Any:
     return {**worst_case_run(runs), "norm": UNION, "eps": None, "threats": threats}
 
 
-def by_class(run: StoredRun, labels: np.ndarray, names: Sequence[str]) -> ByClass:
+def by_class(run: StoredRun, labels: np.ndarray, names: Sequence[str]) -> Json:
     """Of the classes that have images. Where several are worst, the first is named."""
     clean, robust = Outcomes.from_json(run["outcomes"]["clean"]), robust_outcomes(run)
-    classes: list[ClassAccuracy] = []
+    classes: list[Json] = []
     for label in np.unique(labels).tolist():
         rows = labels == label
         classes.append(

@@ -7,7 +7,7 @@ import numpy as np
 
 from rvbench.core.radius import format_eps
 from rvbench.records.outcomes import Outcomes
-from rvbench.records.schema import Comparison, Json, RankedRow, Remark, StoredTransfer
+from rvbench.records.schema import Comparison, Json, RankedRow, Remark
 from rvbench.records.statistics import paired_difference
 from rvbench.records.summaries import attack_label, worst_case_run
 from rvbench.records.training import described
@@ -34,7 +34,7 @@ def robust_comparison(rows: tuple[RankedRow, RankedRow], names: Names) -> Compar
     return cast(Comparison, record)
 
 
-def transfer_comparison(pair: tuple[StoredTransfer, StoredTransfer], names: Names) -> Comparison:
+def transfer_comparison(pair: tuple[Json, Json], names: Names) -> Comparison:
     record = _heading(pair, names, "transfer", [attack_label(pair[0])])
     record |= _figures("robust", [between_members(per_image(each["outcomes"])) for each in pair])
     if all("member_clean_outcomes" in each for each in pair):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from scipy.special import bdtr
 
-from rvbench.records.schema import CurvePoint, Json
+from rvbench.records.schema import Json
 from rvbench.records.statistics import accuracy_interval
 
 
@@ -25,7 +25,7 @@ def median_fields(distances: np.ndarray) -> Json:
     return {"median": finite(np.median(distances)), "median_ci95": [finite(padded[rank]), finite(padded[-1 - rank])]}
 
 
-def accuracy_curve(distances: np.ndarray, radii: Iterable[float]) -> list[CurvePoint]:
+def accuracy_curve(distances: np.ndarray, radii: Iterable[float]) -> list[Json]:
     accuracies = {eps: float((distances > eps).mean()) for eps in radii}
     return [
         {"eps": eps, "robust_accuracy": accuracy, "ci95": list(accuracy_interval(accuracy, len(distances)))}

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
-from rvbench.records.schema import LeaderboardRow, RankedRow, Remark, ShortDigests, StoredRun, Training
+from rvbench.records.schema import Json, LeaderboardRow, RankedRow, Remark, StoredRun, Training
 from rvbench.records.summaries import attack_label, defense_label, labelled, worst_case_run
 from rvbench.records.upgrade import model_of
 
@@ -42,7 +42,7 @@ def ranked_rows(runs: Iterable[StoredRun]) -> list[RankedRow]:
     return rows
 
 
-def short_digests(run: StoredRun) -> ShortDigests:
+def short_digests(run: StoredRun) -> Json:
     return {"model": run["provenance"]["model_key"][:8], "images": run["provenance"]["data_sha256"][:8]}
 
 
@@ -57,7 +57,7 @@ def _row(runs: list[StoredRun]) -> RankedRow:
         by_attack[attack_label(run)] = min(run["robust_accuracy"], by_attack.get(attack_label(run), 1.0))
     names = {name for run in runs for name in (defense_label(run), *run.get("asked_as", ()))}
     training = max((run["training"] for run in runs if "training" in run), key=_count, default=None)
-    row: RankedRow = {
+    row = {
         **worst_case_run(runs),
         **short_digests(runs[0]),
         "attacks": by_attack,
@@ -67,7 +67,7 @@ def _row(runs: list[StoredRun]) -> RankedRow:
         "runs": runs,
         "rank": None,
     }
-    return row | {"training": training} if training else row
+    return cast(RankedRow, row | {"training": training} if training else row)
 
 
 def warnings_beside(record: Mapping[str, Any]) -> list[Remark]:

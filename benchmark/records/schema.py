@@ -1,22 +1,14 @@
-"""The fields of each kind of record. docs/commands.md says what they mean, and docs/formats.md how they are stored."""
+"""The fields of the records that commands return. docs/commands.md says what they mean."""
 
 from typing import Any, NotRequired, TypedDict
 
 Json = dict[str, Any]  # settings, the data of a figure, and whatever else has no fixed fields
 Interval = list[float]  # [low, high], at 95%
-Behaviour = dict[str, list[list[float]]]  # for each kind of output or gradient, a row for each probe image
 
 
 class Remark(TypedDict):
     code: str
     message: str
-
-
-class Sample(TypedDict):
-    dataset: str
-    profile: str
-    n: int
-    seed: int
 
 
 class Training(TypedDict):
@@ -26,26 +18,17 @@ class Training(TypedDict):
     schedule: str
 
 
-class ModelNames(Sample):
+class Subject(TypedDict):
+    """A model and its test images."""
+
     defense: str
     defense_changes: Json
     name: NotRequired[str]  # from --name; printed but not stored
     training: NotRequired[Training]  # of a model that rvbench trained
-
-
-class ThreatFields(TypedDict):
-    norm: str
-    eps: float
-
-
-class Clean(TypedDict):
-    clean_accuracy: float
-    clean_ci95: Interval
-
-
-class Robust(TypedDict):
-    robust_accuracy: float
-    ci95: Interval
+    dataset: str
+    profile: str
+    n: int
+    seed: int
 
 
 class Effort(TypedDict):
@@ -56,84 +39,75 @@ class Effort(TypedDict):
     notes: list[Remark]
 
 
-class AttackNames(ModelNames, ThreatFields):
+class Measured(Subject, Effort):
+    cached: NotRequired[bool]  # printed but not stored
+
+
+class Attacked(Measured):
     attack: str
     attack_changes: Json
+    norm: str
+    eps: float
 
 
-class GoalFields(TypedDict, total=False):
-    """An ordinary run has neither."""
+class RunRecord(Attacked):
+    """A targeted run has `success_rate` and `success_ci95` in place of the robust figures. A union has no `eps`."""
 
-    target: str | int
-    eight_bit: bool
-
-
-class ClassAccuracy(Clean, Robust):
-    label: int
-    name: str
-    n: int
-
-
-class ByClass(TypedDict, total=False):
-    per_class: list[ClassAccuracy]
-    worst_class: int
-
-
-class RunNames(AttackNames, GoalFields):
     source: str | None
-
-
-class Attacked(AttackNames, Effort):
-    """What runs, transfers and detections share. `cached` is printed but not stored."""
-
-    cached: NotRequired[bool]
-
-
-class RunRecord(RunNames, Attacked, Clean, Robust, ByClass):
+    clean_accuracy: float
+    clean_ci95: Interval
+    robust_accuracy: float
+    ci95: Interval
     certified_accuracy: NotRequired[float]  # where the store has a proof for this model, images and threat
     certified_ci95: NotRequired[Interval]
+    target: NotRequired[str | int]
+    eight_bit: NotRequired[bool]
+    threats: NotRequired[list[Json]]  # of a union
+    per_class: NotRequired[list[Json]]
+    worst_class: NotRequired[int]
 
 
-class TargetedRecord(RunNames, Attacked, Clean):
-    success_rate: float
-    success_ci95: Interval
+class StoredRun(RunRecord):
+    outcomes: dict[str, Json]  # under "clean" and "robust"
+    provenance: NotRequired[Json]  # only where there is a store
+    asked_as: NotRequired[list[str]]  # the other names under which the model was given this result
 
 
-class Measured(ModelNames, Effort):
-    cached: bool
+class LeaderboardRow(RunRecord):
+    model: str  # a short digest, as is the next
+    images: str
+    rank: int | None
+    strong: bool
+    attacks: dict[str, float]
+    other_names: list[str]
 
 
-class UnionRecord(Measured, GoalFields, Clean, Robust, ByClass):
-    """The worst case over several threats. Its norm is "union"."""
+class RankedRow(LeaderboardRow, StoredRun):
+    runs: list[StoredRun]
 
-    attack: str
-    attack_changes: Json
-    source: None
+
+class CertificateRecord(Measured):
     norm: str
-    eps: None
-    threats: list[ThreatFields]
-
-
-class CertificateRecord(Measured, ThreatFields, Clean):
+    eps: float
+    clean_accuracy: float
+    clean_ci95: Interval
     certified_accuracy: float
     certified_ci95: Interval
     robust_accuracy: float | None  # the worst case of the stored attacks, if there are any
     ci95: Interval | None
 
 
-class CurvePoint(Robust):
-    eps: float
-
-
-class DistanceRecord(Measured, Clean):
+class DistanceRecord(Measured):
     """None stands for infinity."""
 
     norm: str
     steps: int
+    clean_accuracy: float
+    clean_ci95: Interval
     median: float | None
     median_ci95: list[float | None]
     distance: list[float | None]
-    curve: list[CurvePoint]
+    curve: list[Json]
 
 
 class CorruptionRecord(Measured):
@@ -141,18 +115,6 @@ class CorruptionRecord(Measured):
     severity: int | None  # None for the mean over the severities
     accuracy: float
     ci95: Interval
-
-
-class ShortDigests(TypedDict):
-    model: str
-    images: str
-
-
-class LeaderboardRow(RunRecord, ShortDigests):
-    rank: int | None
-    strong: bool
-    attacks: dict[str, float]
-    other_names: list[str]
 
 
 class TransferRecord(Attacked):
@@ -163,11 +125,10 @@ class TransferRecord(Attacked):
     average_transfer_robustness: float
     ci95: Interval
     member_clean_accuracy: list[float]
-    # These four are always printed, but older stored records lack them.
-    n_all_right: NotRequired[int | None]  # the images that every member gets right; without any, the rest are None
-    success_matrix: NotRequired[list[list[float]] | None]
-    success_rate: NotRequired[float | None]
-    success_ci95: NotRequired[Interval | None]
+    n_all_right: int | None  # the images that every member gets right; without any, the next three are None
+    success_matrix: list[list[float]] | None
+    success_rate: float | None
+    success_ci95: Interval | None
 
 
 class DetectionRecord(Attacked):
@@ -191,19 +152,23 @@ class DetectionRecord(Attacked):
     evasion_rate_ci95: Interval | None
 
 
-class TrainingRecord(ModelNames, Clean):
+class TrainingRecord(Subject):
+    clean_accuracy: float
+    clean_ci95: Interval
     seconds: float
     weights: str
     cached: bool
 
 
-class Comparison(ThreatFields):
+class Comparison(TypedDict):
     first: str
     second: str
     measure: str  # "robust", or "transfer", where the accuracies are averages over the members
     attacks: list[str]
     dataset: str
     n: int
+    norm: str
+    eps: float
     robust_accuracies: list[float]
     difference: float
     ci95: Interval
@@ -213,17 +178,23 @@ class Comparison(ThreatFields):
     warnings: list[Remark]
 
 
-class PlannedJob(Sample, GoalFields):
+class PlannedJob(TypedDict):
     """One line of a dry run. A training has no attack or threat."""
 
     job: str
     defense: str
+    dataset: str
+    profile: str
+    n: int
+    seed: int
     attack: str | None
     norm: str | None
     eps: float | None
     jobs: int
     jobs_done: int
     estimated_seconds: float | None
+    target: NotRequired[str | int]
+    eight_bit: NotRequired[bool]
 
 
 class PaperReport(TypedDict):
@@ -240,35 +211,3 @@ class RegistryEntry(TypedDict):
     summary: str
     citation: NotRequired[str]  # a dataset has neither of these two
     settings: NotRequired[Json]
-
-
-class StoredRun(RunRecord):
-    outcomes: dict[str, Json]  # under "clean" and "robust"
-    provenance: NotRequired[Json]  # only where there is a store
-    asked_as: NotRequired[list[str]]  # the other names under which the model was given this result
-
-
-class RankedRow(LeaderboardRow, StoredRun):
-    runs: list[StoredRun]
-
-
-class StoredTransfer(TransferRecord):
-    outcomes: list[list[Json]]  # by the member attacked, then by the member tested
-    member_clean_outcomes: NotRequired[list[Json]]
-    provenance: Json
-
-
-class StoredShard(Effort):
-    outcomes: NotRequired[Json]  # of an attack
-    new_rows: NotRequired[list[int]]  # the images whose point that attack found
-    values: NotRequired[list[Any]]  # of any other measure
-    hardware: NotRequired[str]
-    torch: NotRequired[str]
-    gpu_version: NotRequired[int]
-
-
-class StoredModel(TypedDict):
-    key: str
-    clean: str  # a digest of the outcomes on all the clean images; empty for a randomised model
-    description: NotRequired[str]  # a digest of its code and attributes
-    behaviour: Behaviour

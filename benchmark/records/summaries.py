@@ -1,14 +1,14 @@
 """Stored runs as the records that `--json` prints."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from rvbench.core.errors import Finding
 from rvbench.core.privacy import without_paths
 from rvbench.core.radius import format_eps
 from rvbench.records.masking_checks import findings_between
 from rvbench.records.outcomes import Outcomes, worst_case
-from rvbench.records.schema import Effort, Json, Remark, Robust, StoredRun
+from rvbench.records.schema import Effort, Json, Remark, StoredRun
 from rvbench.records.statistics import accuracy_interval
 
 WORST_CASE = "worst_case"
@@ -37,7 +37,7 @@ def robust_outcomes(run: Mapping[str, Any]) -> Outcomes:
     return Outcomes.from_json(run["outcomes"]["robust"])
 
 
-def accuracy_fields(outcomes: Outcomes) -> Robust:
+def accuracy_fields(outcomes: Outcomes) -> Json:
     return {"robust_accuracy": outcomes.accuracy, "ci95": list(accuracy_interval(outcomes.accuracy, len(outcomes)))}
 
 
@@ -54,7 +54,7 @@ def worst_case_run(runs: Sequence[StoredRun]) -> StoredRun:
         if not all(any(warning["code"] == code for warning in run["warnings"]) for run in runs):
             warnings.pop(code, None)
     warnings |= {found.code: remark(found) for found in findings_between(_by_attack(runs))}
-    return {
+    worst = {
         **runs[0],
         **accuracy_fields(outcomes),
         **total_effort(runs),
@@ -66,6 +66,7 @@ def worst_case_run(runs: Sequence[StoredRun]) -> StoredRun:
         "notes": [],
         "outcomes": {"clean": runs[0]["outcomes"]["clean"], "robust": outcomes.to_json()},
     }
+    return cast(StoredRun, worst)
 
 
 def public_fields(record: Mapping[str, Any]) -> Any:

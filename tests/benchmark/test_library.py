@@ -98,8 +98,7 @@ def test_records_have_exactly_the_fields_of_their_schema(tmp_path):
         schema.PaperReport: rvbench.reproduce("mae", table="1", profile="quick", results=tmp_path),
         schema.RegistryEntry: rvbench.entries(),
     }
-    stored = {"runs": schema.StoredRun, "transfers": schema.StoredTransfer, "shards": schema.StoredShard}
-    made |= {kind: [*Store(tmp_path).all(folder), *Store(STORE).all(folder)] for folder, kind in stored.items()}
+    made[schema.StoredRun] = [*Store(tmp_path).all("runs"), *Store(STORE).all("runs")]
     assert [kind for kind, records in made.items() if not records or not fits(records, list[kind])] == []
     assert not fits(made[schema.TransferRecord][0], schema.RunRecord)
 
