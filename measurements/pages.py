@@ -16,7 +16,7 @@ from page_parts.stores import RESULTS, archive
 from rvbench.core.outputs import keep_ledger_in
 from rvbench.papers.experiment import load_papers
 from rvbench.papers.results import Results
-from rvbench.reports.display import text_of
+from rvbench.reports.display import KINDS, text_of
 from rvbench.reports.papers import report_files, write_report
 
 ROOT, REPORTS = RESULTS.parent, RESULTS / "reports"
@@ -41,7 +41,7 @@ def _filled(match: re.Match[str]) -> str:
 def pages() -> Iterator[tuple[Path, str]]:
     for path in [ROOT / "README.md", *sorted(RESULTS.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]:
         yield path, _PART.sub(_filled, path.read_text(encoding="utf-8"))
-    yield RESULTS / "quick/leaderboard.md", text_of(rvbench.leaderboard(RESULTS / "quick"), "markdown") + "\n"
+    yield RESULTS / "quick/leaderboard.md", text_of(KINDS["leaderboard"], rvbench.leaderboard(RESULTS / "quick")) + "\n"
 
 
 def reports() -> Iterator[tuple[Path, Results]]:

@@ -69,7 +69,9 @@ def public(*positional: str) -> Callable[[Callable[[Options], Returned]], Public
             except UserError as error:
                 error.args = (with_keywords(str(error)),)
                 raise
-            return Records(map(_reworded, returned)) if isinstance(returned, list) else returned
+            if not isinstance(returned, list):
+                return returned
+            return Records(map(_reworded, returned), function.__name__, dry_run=bool(keywords.get("dry_run")))
 
         meanings = "\n".join(f"{name}: {uses[name].help}" for name in kinds)
         with_options.__doc__ = f"{inspect.getdoc(function)}\n\n{meanings}"

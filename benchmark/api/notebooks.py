@@ -1,6 +1,6 @@
 """Results as a notebook shows them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rvbench.core.errors import Finding
@@ -9,10 +9,14 @@ from rvbench.core.errors import Finding
 class Records(list[Any]):
     """A list that is shown as the tables of its command."""
 
-    def _repr_html_(self) -> str | None:
-        from rvbench.reports.display import html_of
+    def __init__(self, records: Iterable[Any], command: str, *, dry_run: bool) -> None:
+        super().__init__(records)
+        self._command, self._dry_run = command, dry_run
 
-        return html_of(self)
+    def _repr_html_(self) -> str | None:
+        from rvbench.reports.display import html_of, kind_of
+
+        return html_of(kind_of(self._command, dry_run=self._dry_run), self)
 
     def __reduce__(self) -> tuple:
         """It is saved as a plain list, so that the file opens without rvbench."""

@@ -75,10 +75,12 @@ def report_error(error: BaseException) -> int:
 
 def print_tables(records: list[Any], options: Options) -> None:
     """Of the remarks that follow them, only the warnings go into a LaTeX or CSV file too."""
-    from rvbench.reports.display import text_of
+    from rvbench.reports.display import kind_of, text_of
     from rvbench.reports.remarks import remarks
 
-    click.echo(text_of(records, options["table_format"], success_rate=options["success_rate"]))
+    command = str(click.get_current_context().command.name)
+    kind = kind_of(command, dry_run=options["dry_run"], success_rate=options["success_rate"])
+    click.echo(text_of(kind, records, options["table_format"]))
     click.echo(remarks(records), err=options["table_format"] != "markdown", nl=False)
 
 

@@ -28,27 +28,41 @@ def _with_curves(records: Records) -> Iterator[Record]:
         yield scalars | {"not_found": record["distance"].count(None)} | curve
 
 
-def _kind(record: Record, success_rate: bool) -> Kind | None:
-    """The first of these fields that the record has says what it is."""
-    of_transfer = transfers.matrices, transfers.averages_and_matrices, transfers.by_pair
-    kinds = {
-        "job": Kind(listings.plan, listings.plan),
-        "weights": Kind(listings.trainings, by_radius.trainings),
-        "matrix": Kind(*(partial(each, success_rate=success_rate) for each in of_transfer)),  # type: ignore[arg-type]
-        "detector": Kind(listings.detections, by_radius.detections),
-        "median": Kind(listings.distances, by_radius.distances, _with_curves),
-        "corruption": Kind(listings.corruptions, listings.corruptions),
-        "first": Kind(listings.comparisons, by_radius.comparisons),
-        "rank": Kind(listings.leaderboard, by_radius.leaderboard),
-        "attack": Kind(listings.runs, by_radius.runs, lambda records: listings.by_class(records) or records),
-        "certified_accuracy": Kind(listings.certificates, by_radius.runs),
-    }
-    return next((kind for field, kind in kinds.items() if field in record), None)
+def _transfer(success_rate: bool) -> Kind:
+    return Kind(
+        partial(transfers.matrices, success_rate=success_rate),
+        partial(transfers.averages_and_matrices, success_rate=success_rate),
+        partial(transfers.by_pair, success_rate=success_rate),
+    )
 
 
-def text_of(records: Records, table_format: str, *, success_rate: bool = False) -> str:
+_RUNS = Kind(listings.runs, by_radius.runs, lambda records: listings.by_class(records) or records)
+
+# By the command that returns them.
+KINDS = {
+    "run": _RUNS,
+    "audit": _RUNS,
+    "train": Kind(listings.trainings, by_radius.trainings),
+    "transfer": _transfer(success_rate=False),
+    "detect": Kind(listings.detections, by_radius.detections),
+    "certify": Kind(listings.certificates, by_radius.runs),
+    "distances": Kind(listings.distances, by_radius.distances, _with_curves),
+    "corruptions": Kind(listings.corruptions, listings.corruptions),
+    "leaderboard": Kind(listings.leaderboard, by_radius.leaderboard),
+    "compare": Kind(listings.comparisons, by_radius.comparisons),
+}
+
+
+def kind_of(command: str, *, dry_run: bool = False, success_rate: bool = False) -> Kind | None:
+    """None for a command whose records have no table."""
+    if dry_run:
+        return Kind(listings.plan, listings.plan)
+    return _transfer(success_rate) if success_rate else KINDS.get(command)
+
+
+def text_of(kind: Kind | None, records: Records, table_format: str = "markdown") -> str:
     """LaTeX and CSV have the warnings in them. A caption is a comment in LaTeX, for use in the user's own."""
-    if not records or not (kind := _kind(records[0], success_rate)):
+    if not kind or not records:
         return ""
     if table_format == "csv":
         return csv_of(list(map(csv_row, kind.csv_records(records))))
@@ -58,8 +72,8 @@ def text_of(records: Records, table_format: str, *, success_rate: bool = False) 
     return "\n\n".join(table.markdown() for table in kind.tables(records))
 
 
-def html_of(records: Records) -> str | None:
-    if not records or not (kind := _kind(records[0], success_rate=False)):
+def html_of(kind: Kind | None, records: Records) -> str | None:
+    if not kind or not records:
         return None
     return "".join(table.html() for table in kind.tables(records)) + html_list(remark_lines(records))
 

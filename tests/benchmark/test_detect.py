@@ -20,7 +20,7 @@ from rvbench.records.detection import (
     mean_of_two,
 )
 from rvbench.records.store import Store
-from rvbench.reports.display import text_of
+from rvbench.reports.display import KINDS, text_of
 
 BRIEFLY = ("detect", "--detector", "mae_det", "--n", 8, "--set", "pgd.steps=5", "--set", "orthogonal_pgd.steps=10")
 
@@ -122,7 +122,7 @@ def test_says_so_when_no_example_succeeds():
     for record in records:
         assert (record["n_successful"], record["evasion_rate"]) == (0, 0)
         assert record["auroc"] is record["balanced_accuracy"] is record["detection_rate_ci95"] is None
-    assert text_of(records, "markdown").count("no successful examples") == 6
+    assert text_of(KINDS["detect"], records).count("no successful examples") == 6
 
 
 def test_a_dry_run_fits_and_stores_nothing(tmp_path):
