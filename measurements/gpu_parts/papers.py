@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import rvbench
 from gpu_parts.job import Job
@@ -31,7 +32,7 @@ def acn(job: Job, dataset: str) -> None:
 
 def _reproduce(job: Job, name: str, dataset: str, defenses: list[str], epochs: dict[str, int]) -> None:
     for defense in defenses:
-        data = {"dataset": job.setup(dataset).dataset_text, "data_dir": job.data_dir}
+        data: dict[str, Any] = {"dataset": job.setup(dataset).dataset_text, "data_dir": job.data_dir}
         (trained,) = rvbench.train(defense, profile=job.profile, settings=epochs, **data)
         history = read_weights(Path(trained["weights"]))[1]["history"]
         last_epochs = list({entry["stage"]: entry for entry in history}.values())
