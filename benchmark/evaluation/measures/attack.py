@@ -176,9 +176,9 @@ class Cell(Measurement):
 
     def answer(self, stored: Json) -> Json:
         found = map(remark, self.subject.prepared.warnings(stored["clean_accuracy"]))
-        warnings = [each for each in stored["warnings"] if each["code"] not in _OF_THE_COMMAND]
-        warnings += [each for each in found if each["code"] in _OF_THE_COMMAND]
-        return super().answer(stored) | {"warnings": warnings}
+        warnings = {each["code"]: each for each in stored["warnings"] if each["code"] not in _OF_THE_COMMAND}
+        warnings |= {each["code"]: each for each in found if each["code"] in _OF_THE_COMMAND}
+        return super().answer(stored) | {"warnings": list(warnings.values())}
 
     def keep(self) -> None:
         """A stored result also learns each other name under which a user's model asked for it."""
