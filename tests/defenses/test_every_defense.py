@@ -22,7 +22,8 @@ def millions(*modules):
 
 def shortened(name, profile, **settings):
     """With the fewest epochs and attack steps that still run every part."""
-    fewest = {key: 2 for key in defenses[name].setting_names() if key.endswith("epochs")}
+    usual = defenses[name].create(profile).settings()
+    fewest = {key: 2 for key, count in usual.items() if key.endswith("epochs") or (key.endswith("steps") and count > 2)}
     return defenses[name].create(profile, **fewest | settings)
 
 
@@ -61,6 +62,8 @@ def test_the_paper_profile_takes_a_training_step(name, tmp_path):
     defense = defenses[name].create("paper")
     # A transformer takes as long as it has patches, while its size hardly depends on them.
     side = 1 if getattr(defense, "arch", "") == "vit_base" else 16
+    if side == 1 and name != "pgd_at":  # they share its ViT-B, which takes seconds to build
+        defense = defenses[name].create("paper", arch="vit_tiny")
     trainer = Trainer(defense, Task(3, side, side, 10), images(10, side), tmp_path, CPU)
     for stage in trainer.stages if name == "mae_ens" else trainer.stages[:1]:
         watched = list(stage.trains.parameters())[-2]  # the last, a bias, can get opposite pulls that cancel
