@@ -3,7 +3,6 @@
 import io
 import pickle
 import sys
-import sysconfig
 import uuid
 from dataclasses import dataclass, replace
 from types import ModuleType, SimpleNamespace
@@ -12,6 +11,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from rvbench.core.code_digest import is_library
 from rvbench.core.errors import UserError
 from rvbench.core.method import Method
 from rvbench.core.target import Ledger, Target
@@ -76,17 +76,9 @@ def _is_ours(name: str) -> bool:
     return name.partition(".")[0] in ("rvbench", "torch", "torchvision", "numpy", "__main__", "__mp_main__")
 
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-
-
 def _is_users(name: str, module: object) -> bool:
-    """A module of Python source that no installer put in place."""
-    if type(module) is not ModuleType or _is_ours(name) or module.__name__ != name:
+    """A module or a folder of Python source that no installer put in place."""
+    if type(module) is not ModuleType or _is_ours(name) or module.__name__ != name or is_library(name):
         return False
-    spec = vars(module).get("__spec__")
-    if place := vars(module).get("__file__"):
-        if not place.endswith(".py"):
-            return False
-    elif not (place := next(iter(getattr(spec, "submodule_search_locations", None) or ()), "")):
-        return False
-    return not place.startswith(_STANDARD_LIBRARY) and "site-packages" not in place and "dist-packages" not in place
+    file = vars(module).get("__file__")
+    return file.endswith(".py") if file else any(getattr(module.__spec__, "submodule_search_locations", None) or ())

@@ -165,6 +165,12 @@ def test_a_model_near_guessing_is_refused_until_that_is_allowed():
         assert result.clean_accuracy == expected and [each.code for each in result.warnings] == ["near_chance"]
 
 
+@pytest.mark.parametrize("command", ["run", "audit", "certify", "distances", "transfer"])
+def test_every_command_refuses_a_model_near_guessing(command):
+    models = ["--model", "helpers:Linear"] * (2 if command == "transfer" else 1)
+    assert "--allow-low-accuracy" in refusal(command, *models, "--model-arg", "shape=1,28,28", "--mean", 0, "--std", 1)
+
+
 def test_a_weak_model_is_accepted_where_more_images_show_that_it_does_not_guess():
     model, x, y = linear_problem(2, n=1000)
     y = torch.where(torch.arange(1000) % 20 < 8, 1 - y, y)
