@@ -52,7 +52,7 @@ class Use:
     in_shell: Any = None  # the default there, if it is another
 
 
-_PROFILES, _NORMS, _STORE = "|".join(PROFILES), "linf|l2|l1|l0", "RVBENCH_RESULTS"
+_PROFILES, _NORMS, _FORMATS, _STORE = "|".join(PROFILES), "linf|l2|l1|l0", "markdown|latex|csv", "RVBENCH_RESULTS"
 
 
 # fmt: off
@@ -83,7 +83,7 @@ class Options(TypedDict, total=False):
         Use((*MEASURING, *LOADING), "FILE", "A checkpoint of the model, or a file from `rvbench train`.", repeats=True)]
     mean: Annotated[Channels | None,
         Use((*OF_MODELS, "evaluate"), "R,G,B", "The mean of a normalisation that the model does not do itself.")]
-    std: Annotated[Channels | None, Use((*OF_MODELS, "evaluate"), "R,G,B", "Its standard deviation.")]
+    std: Annotated[Channels | None, Use((*OF_MODELS, "evaluate"), "R,G,B", "The deviation of that normalisation.")]
     allow_low_accuracy: Annotated[bool,
         Use((*OF_MODELS, "evaluate"), "", "Accept a model near guessing, or far below its checkpoint.", False)]
     name: Annotated[Names | None,
@@ -107,7 +107,7 @@ class Options(TypedDict, total=False):
         Use(["run"], "NORM:EPS", "Threats, like linf:8/255,l2:0.5: each, and their union.", repeats=True)]
     source: Annotated[str | None, Use(["run"], "DEFENSE|SPEC", "Craft the examples on this model instead.")]
     source_weights: Annotated[Location | None, Use(["run"], "FILE", "The weights of the source.")]
-    target: Annotated[str | int | None, Use(["run"], "least_likely|random|CLASS", "Count the images driven to it.")]
+    target: Annotated[str | int | None, Use(["run"], "least_likely|random|CLASS", "Count the images driven there.")]
     eight_bit: Annotated[bool,
         Use(["run", "evaluate"], "", "Allow only examples that an 8-bit image file can hold.", False, flag="--8bit")]
     nearest: Annotated[int, Use(["audit"], "N", "Survivors on which to run AutoAttack.", 8, at_least=0)]
@@ -163,7 +163,7 @@ class Options(TypedDict, total=False):
         Use((*MEASURING, "evaluate"), "DIR", "The store of results.", variable=_STORE, in_shell=DEFAULT_RESULTS),
         Use(["reproduce"], "DIR", "The store of results.", DEFAULT_RESULTS, variable=_STORE),
         Use(READING, "DIR", "The store of results.", REQUIRED, variable=_STORE, in_shell=DEFAULT_RESULTS),
-        Use(["tables"], "DIR", f"The store. By default {DEFAULT_RESULTS}, or else rvbench's own.", variable=_STORE)]
+        Use(["tables"], "DIR", f"The store. Without any, {DEFAULT_RESULTS} or rvbench's own.", variable=_STORE)]
     measure: Annotated[Literal["robust", "transfer", "all"],
         Use(["compare"], "robust|transfer|all", "What to compare.", "all")]
     per_class: Annotated[bool, Use(["run"], "", "Also give the accuracy of each class.", False)]
@@ -178,8 +178,8 @@ class Options(TypedDict, total=False):
         Use(["train"], "DIR", "Also copy the weights there."),
         Use(["tables"], "DIR", "Also write all formats and the figures there.")]
     table_format: Annotated[Literal["markdown", "latex", "csv"],
-        Use((*COMPUTING, *READING), "markdown|latex|csv", "Of the tables.", "markdown", flag="--format", only="shell"),
-        Use(["tables"], "markdown|latex|csv", "Of the tables.", "markdown", flag="--format")]
+        Use((*COMPUTING, *READING), _FORMATS, "The format of tables.", "markdown", flag="--format", only="shell"),
+        Use(["tables"], _FORMATS, "The format of tables.", "markdown", flag="--format")]
     as_json: Annotated[bool,
         Use((*COMPUTING, *READING, "entries"), "", "Print records as JSON.", False, flag="--json", only="shell")]
     fail_under: Annotated[float | None,

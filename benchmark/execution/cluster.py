@@ -92,7 +92,8 @@ def _connect(address: str) -> None:
         if address != "auto":  # Ray would go on trying a wrong address for minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         with TemporaryDirectory() as folder:
-            ray.init(address, logging_level=logging.WARNING, runtime_env={"py_modules": _copy_sources(Path(folder))})
+            sources = _copy_sources(Path(folder))
+            ray.init(address, logging_level=logging.WARNING, runtime_env={"py_modules": sources} if sources else None)
     except (OSError, ValueError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
         raise UserError(
             f"Cannot reach a Ray cluster at {address!r} ({error}). Start one with `ray start --head`, and give the "

@@ -19,6 +19,7 @@ from rvbench.data.images import TensorImages
 from rvbench.defenses import LossDefense, defenses
 from rvbench.execution import processes
 from rvbench.execution.payloads import pack
+from rvbench.execution.remote import run_request
 from rvbench.models.loading import load_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and /proc")
@@ -61,13 +62,14 @@ def test_one_worker_trains_and_attacks_as_this_process_does(script, run, monkeyp
 
 
 def test_trainings_on_one_dataset_share_one_copy_of_its_images(monkeypatch):
-    orders, shared, send = [], [], processes.Processes.send
+    orders, shared = [], []
 
     def watched(self, order, reused):
         if "images" in reused:
             orders.append(order)
             shared.append(reused["images"])
-        return send(self, order, reused)
+        result = run_request(order, reused)  # here, since a worker would take seconds to start
+        return lambda: result
 
     monkeypatch.setattr(processes.Processes, "send", watched)
     brief = "--set", "epochs=1", "--set", "train_size=64", "--set", "validation_size=8"

@@ -142,6 +142,11 @@ class Measurement(Task):
             self.store.write("shards", self.shard_key(index), {**result.record, **made_with()})
         return result
 
+    def seconds(self, passes: int) -> float | None:
+        """None where it is unknown: a detector that is not fitted yet may cost far more than its classifier."""
+        attacked = self.subjects[-1]
+        return None if attacked.model.is_stand_in and attacked.model.base else passes * attacked.seconds_per_pass
+
     def planned_fields(self) -> Json:
         names = self.names()
         shown = ("dataset", "profile", "n", "seed", "attack", "norm", "eps", "target", "eight_bit")
@@ -157,8 +162,6 @@ class Measurement(Task):
 
     def _plan(self, engine: Engine, missing: list[int]) -> None:
         passes, jobs = sum(map(self.passes, missing)), len(self.slices)
-        attacked = self.subjects[-1]
-        is_unknown = attacked.model.is_stand_in and attacked.model.base  # a detector may cost far more than its base
-        seconds = 0.0 if not passes else None if is_unknown else passes * attacked.seconds_per_pass
+        seconds = self.seconds(passes) if passes else 0.0
         row = planned(self.job, self.model_label, self.planned_fields(), jobs, jobs - len(missing), seconds)
         engine.plan.append(row)

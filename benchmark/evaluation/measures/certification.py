@@ -22,6 +22,7 @@ class Certification(Measure):
     version = 2
     shard_size = 32
     expected_passes = 2
+    has_estimate = False
 
     threat: Threat
 

@@ -26,6 +26,7 @@ class Measure:
     version: ClassVar[int] = 1  # raise it when the values may change
     shard_size: ClassVar[int] = 256
     expected_passes: ClassVar[int] = 1  # for each image
+    has_estimate: ClassVar[bool] = True  # false where those passes say little about the time
 
     def settings(self) -> Json:
         """Fields of the record that tell this measure from others of its kind."""
@@ -101,6 +102,9 @@ class PerImage(Measurement):
 
     def passes(self, index: int) -> int:
         return self.measure.expected_passes * self.count(index)
+
+    def seconds(self, passes: int) -> float | None:
+        return super().seconds(passes) if self.measure.has_estimate else None
 
     def join(self, results: list[ShardResult]) -> Json:
         shards: list[Any] = [result.record for result in results]
