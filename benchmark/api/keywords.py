@@ -33,11 +33,13 @@ def call(function: Callable[[Options], Any], options: Options) -> Any:
     with ExitStack() as stack:
         if torch := sys.modules.get("torch"):  # reading stored results does not import it
             from rvbench.core.threads import without_spinning
-            from rvbench.data.download import downloads
 
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(without_spinning())
-            stack.enter_context(downloads(allowed=not options["dry_run"]))
+        if options["dry_run"]:
+            from rvbench.data.download import downloads
+
+            stack.enter_context(downloads(allowed=False))
         try:
             return function(options)
         except Planned as planned:

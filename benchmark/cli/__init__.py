@@ -1,5 +1,6 @@
 """The command line. It parses, calls the library and prints; torch is imported only once a command runs."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -11,11 +12,9 @@ from typing import Any, NamedTuple
 import click
 from click.core import ParameterSource
 
-from rvbench.api.keywords import call
 from rvbench.cli import output
 from rvbench.cli.flags import parameter
 from rvbench.core.errors import UserError
-from rvbench.evaluation.engine.task import PartlyFailed
 from rvbench.options import Options, completed, offered
 
 
@@ -71,9 +70,12 @@ def main() -> None:
 
 def _run(name: str, /, **given: Any) -> None:
     """Print what finished. After failures, exit 2 if the user can mend them all, and otherwise 3."""
+    from rvbench.api.keywords import call
+    from rvbench.evaluation.engine.task import PartlyFailed
+
     options, failed = completed(offered(name, "shell"), _typed(given)), None
     _check_fail_under(options)
-    function = unwrap(resolve_name(f"rvbench.api.{name}:{COMMANDS[name].function or name}"))
+    function = _imported(name)
     try:
         with output.working():
             result = call(function, options)
@@ -92,6 +94,19 @@ def _run(name: str, /, **given: Any) -> None:
     if bar is not None and (lowest := min(record["robust_accuracy"] for record in result)) < bar:
         click.echo(f"Robust accuracy {lowest:.4f} is below --fail-under {bar:g}.", err=True)
         raise click.exceptions.Exit(1)
+
+
+def _imported(name: str) -> Callable[[Options], Any]:
+    """What the first import makes lasts as long as the process, so the collector need never search it."""
+    is_first = "torch" not in sys.modules
+    if is_first:
+        gc.disable()
+    try:
+        return unwrap(resolve_name(f"rvbench.api.{name}:{COMMANDS[name].function or name}"))
+    finally:
+        if is_first:
+            gc.freeze()
+            gc.enable()
 
 
 def _typed(given: dict[str, Any]) -> dict[str, Any]:
