@@ -1,4 +1,5 @@
 from .api.audit import audit as audit
+from .api.autoattack import AutoAttack as AutoAttack
 from .api.certify import certify as certify
 from .api.compare import compare as compare
 from .api.corruptions import corruptions as corruptions
@@ -12,6 +13,7 @@ from .api.leaderboard import leaderboard as leaderboard
 from .api.load_results import load_results as load_results
 from .api.methods import get_attack as get_attack
 from .api.methods import get_defense as get_defense
+from .api.perturb import perturb as perturb
 from .api.reproduce import reproduce as reproduce
 from .api.run import run as run
 from .api.tables import tables as tables
