@@ -80,7 +80,8 @@ class Options(TypedDict, total=False):
     model_args: Annotated[Mapping[str, Any],
         Use(OF_MODELS, "KEY=VALUE", "An argument for the model's builder.", {}, flag="--model-arg", repeats=True)]
     weights: Annotated[Location | Sequence[Location] | None,
-        Use((*MEASURING, *LOADING), "FILE", "A checkpoint of the model, or a file from `rvbench train`.", repeats=True)]
+        Use((*MEASURING, *LOADING), "FILE",
+            "A checkpoint of the model, a folder or a pattern of them, or a file from `rvbench train`.", repeats=True)]
     mean: Annotated[Channels | None,
         Use((*OF_MODELS, "evaluate"), "R,G,B", "The mean of a normalisation that the model does not do itself.")]
     std: Annotated[Channels | None, Use((*OF_MODELS, "evaluate"), "R,G,B", "The deviation of that normalisation.")]

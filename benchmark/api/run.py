@@ -1,19 +1,23 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rvbench.api.keywords import public
-from rvbench.api.measuring import measured
+from rvbench.api.keywords import Planned, public
+from rvbench.api.measuring import finished, measured
 from rvbench.api.outputs import ExampleFiles, picture_path
+from rvbench.catalogue.series import Series
 from rvbench.catalogue.setup import Setup
 from rvbench.catalogue.source import source_for
 from rvbench.catalogue.subjects import subjects_of
 from rvbench.core.errors import UserError
+from rvbench.evaluation.engine.models import Subject
+from rvbench.evaluation.engine.task import Failure, PartlyFailed
 from rvbench.evaluation.goals import ORDINARY
 from rvbench.evaluation.measures.attack import Cell, by_threat, curves, with_worst_case
 from rvbench.models.robustbench_zoo import with_published_figures
 from rvbench.options import Options
 from rvbench.records.breakdowns import by_class, union_run
 from rvbench.records.certificates import with_certificates
+from rvbench.records.checkpoints import with_best
 from rvbench.records.schema import RunRecord
 
 
@@ -23,7 +27,39 @@ def run(options: Options) -> list[RunRecord]:
     setup = Setup(**options)
     if options["per_class"] and options["target"] is not None:
         raise UserError("--per-class divides up robust accuracy, which --target does not measure. Leave one out.")
-    picture, files, subjects = picture_path(setup), ExampleFiles(setup), subjects_of(setup)
+    picture, files = picture_path(setup), ExampleFiles(setup)
+    records = _of_series(setup, files) if setup.is_series else _of_subjects(setup, subjects_of(setup), files)
+    if picture:
+        from rvbench.reports.plots import plot_runs
+
+        plot_runs(records, picture)
+    return records
+
+
+def _of_series(setup: Setup, files: ExampleFiles) -> list[Any]:
+    """A checkpoint that fails, such as one that is still being written, does not stop the others."""
+    series, records, plan, failures = Series(setup), [], [], []
+    for turn in series.turns:
+        subjects = []
+        for file in turn:
+            try:
+                subjects.append(series.subject(file))
+            except UserError as error:
+                failures.append(Failure(file.name, error))
+        try:
+            records += _of_subjects(setup, subjects, files) if subjects else []
+        except Planned as planned:
+            plan += planned.plan
+        except PartlyFailed as error:
+            records += error.records
+            failures += error.failures
+    if plan and not failures:
+        raise Planned(plan)
+    return finished(with_best(records, series.epochs), failures)
+
+
+def _of_subjects(setup: Setup, subjects: list[Subject], files: ExampleFiles) -> list[Any]:
+    options = setup.options
     files.require_room(subjects)
     source = source_for(setup, subjects)
     of_each = [curves(each, setup.methods.attacks, setup.threats, source=source, kept=files.kept) for each in subjects]
@@ -31,15 +67,9 @@ def run(options: Options) -> list[RunRecord]:
     def records() -> list[Any]:
         return with_certificates([record for cells in of_each for record in _records(cells, options)], setup.store)
 
-    finished = measured(setup, subjects, [cell for cells in of_each for cell in cells], records)
-    if setup.goal == ORDINARY:
-        finished = with_published_figures(finished, [each.model.named for each in subjects])
-    if picture:
-        from rvbench.reports.plots import plot_runs
-
-        plot_runs(finished, picture)
+    runs = measured(setup, subjects, [cell for cells in of_each for cell in cells], records)
     files.write(of_each[0])
-    return finished
+    return with_published_figures(runs, [each.model.named for each in subjects]) if setup.goal == ORDINARY else runs
 
 
 def _records(cells: Sequence[Cell], options: Options) -> Iterator[Any]:

@@ -31,6 +31,7 @@ from rvbench.evaluation.goals import Goal
 from rvbench.evaluation.prepared import Conditions
 from rvbench.execution.workers import Workers
 from rvbench.models.named import NamedModel
+from rvbench.models.series import weight_files
 from rvbench.options import DEFAULTS, Names, Options, Radii
 from rvbench.records.store import Store
 
@@ -101,7 +102,10 @@ class Setup:
         self.mean, self.std = channel_values("--mean", given["mean"]), channel_values("--std", given["std"])
         self.goal = Goal.parse(given["target"], given["eight_bit"])
         self.models = as_list(given["model"])
-        self.weight_files = [Path(str(file)).expanduser() for file in as_list(given["weights"])]
+        typed = [Path(str(file)).expanduser() for file in as_list(given["weights"])]
+        self.weight_files = [file for each in typed for file in weight_files(each)]
+        # Whether they are the checkpoints of one training.
+        self.is_series = len(self.weight_files) > len(typed) and len(self.models) == 1 and not given["defense"]
         self.store = Store(Path(given["results"]).expanduser() if given["results"] else None)
         self.threats = _threats(given["threat"], given["eps"], given["norm"])
         self.inputs = Inputs(

@@ -51,7 +51,9 @@ def _own_source(setup: Setup, spec: str, weights: Path | None) -> Subject:
     is_shared = is_like_a_model and not (is_published and setup.weight_files)  # those have their own settings
     unshared: Options = {} if is_shared else {"model_args": {}, "mean": None, "std": None}
     try:
-        (named,) = own_models(Setup(**setup.options | unshared | {"model": spec, "weights": weights}))
+        named, *others = own_models(Setup(**setup.options | unshared | {"model": spec, "weights": weights}))
+        if others:
+            raise UserError(f"{weights} has several checkpoints. Give --weights one of them.")
     except UserError as error:
         message = str(error).replace("--weights", "--source-weights")
         cure = f" {_OWN_FUNCTION}" if not is_shared and ("--model-arg" in message or "--mean" in message) else ""

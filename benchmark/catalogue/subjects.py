@@ -62,7 +62,7 @@ def own_models(setup: Setup) -> list[NamedModel]:
     specs = specs * len(files) if len(specs) == 1 else specs
     if len(files) != len(specs):
         raise UserError(f"There are {len(specs)} models but {len(files)} weight files. Give one for each.")
-    return with_unique_names([_loaded(setup, spec, file) for spec, file in zip(specs, files, strict=True)])
+    return with_unique_names([loaded(setup, spec, file) for spec, file in zip(specs, files, strict=True)])
 
 
 def defense_models(setup: Setup, data: Dataset | None = None) -> list[Model]:
@@ -121,7 +121,7 @@ def shared_conditions(subjects: Sequence[Subject]) -> Conditions:
     return subjects[0].conditions
 
 
-def _loaded(setup: Setup, spec: Any, file: Path | None) -> NamedModel:
+def loaded(setup: Setup, spec: Any, file: Path | None) -> NamedModel:
     arguments = setup.options["model_args"]
     if not (isinstance(spec, str) and spec.startswith(PREFIX)):
         return load_model(spec, weights=file, arguments=arguments, mean=setup.mean, std=setup.std)

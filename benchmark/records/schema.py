@@ -65,6 +65,8 @@ class RunRecord(Attacked):
     threats: NotRequired[list[Json]]  # of a union
     per_class: NotRequired[list[Json]]
     worst_class: NotRequired[int]
+    epoch: NotRequired[int | None]  # of a checkpoint in a folder or a pattern, as its file's name gives it
+    best: NotRequired[bool]  # whether it is the most robust of them under this threat
 
 
 class StoredRun(RunRecord):

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rvbench.records.schema import RunRecord
-from rvbench.records.summaries import attack_label, defense_label
+from rvbench.records.summaries import WORST_CASE, attack_label, defense_label
 from rvbench.reports.labels import scale, threat_label
 from rvbench.reports.plot_style import Bar, add_band, curve_axes, line_style, mark_radii, plain, plot_bars, save_figure
 
@@ -19,8 +19,10 @@ if TYPE_CHECKING:
 
 
 def plot_runs(records: Sequence[Any], path: Path) -> None:
-    """Curves over the radius where the runs have one norm and no target, and otherwise a bar for each."""
-    if len({record["norm"] for record in records}) == 1 and "target" not in records[0]:
+    """Curves over the epoch, or over the radius where the runs have one norm and no target, or else a bar for each."""
+    if numbered := [run for run in records if run.get("epoch") is not None and "target" not in run]:
+        _plot_epochs(numbered, path)
+    elif len({record["norm"] for record in records}) == 1 and "target" not in records[0]:
         _plot_curves(records, path)
     else:
         plot_run_bars(records, path)
@@ -34,6 +36,24 @@ def plot_run_bars(records: Sequence[Any], path: Path) -> None:
     ]
     words = "driven to the target" if is_targeted else "robust accuracy"
     plot_bars(bars, path, scale(records[0]), f"{words} (%), with 95% intervals")
+
+
+def _plot_epochs(records: Sequence[Any], path: Path) -> None:
+    """Of each checkpoint and threat only the last record counts, which is the worst case of its attacks."""
+    curves: dict[str, dict[int, Any]] = {"clean": {}}
+    for run in records:
+        curves["clean"][run["epoch"]] = run["clean_accuracy"], *run["clean_ci95"]
+        curves.setdefault(threat_label(run), {})[run["epoch"]] = run["robust_accuracy"], *run["ci95"]
+    attacks = ", ".join(dict.fromkeys(attack_label(run) for run in records if run["attack"] != WORST_CASE))
+    with curve_axes(path, f"{attacks}\n{scale(records[0])}", "epoch", "accuracy (%), 95% intervals") as axes:
+        for index, (label, points) in enumerate(curves.items()):
+            epochs, style = sorted(points), line_style(index)
+            accuracy, low, high = 100 * np.array([points[epoch] for epoch in epochs]).T
+            axes.plot(epochs, accuracy, label=label, markevery=1 + len(epochs) // 25, **style)
+            add_band(axes, epochs, low, high, style)
+        if best := [(run["epoch"], curves[threat_label(run)][run["epoch"]][0] * 100) for run in records if run["best"]]:
+            axes.plot(*zip(*best, strict=True), "k*", label="best")
+        axes.locator_params(axis="x", integer=True, nbins=6)
 
 
 def _plot_curves(records: Sequence[RunRecord], path: Path) -> None:

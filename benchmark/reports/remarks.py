@@ -20,6 +20,12 @@ def remark_lines(records: Sequence[Any]) -> list[str]:
         if "training" in record
     ]
     lines += [
+        f"Best checkpoint at {threat_label(record)}: {defense_label(record)}. It was chosen on these images, so "
+        "measure it on others for the figure that you report."
+        for record in records
+        if record.get("best")
+    ]
+    lines += [
         f"{kind} ({_subject(record)}, {remark['code']}): {remark['message']}"
         for kind, field in (("Note", "notes"), ("Warning", "warnings"))
         for record in records
