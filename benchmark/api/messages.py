@@ -10,7 +10,8 @@ _PUNCTUATION = ".,;:)"
 
 def with_keywords(message: str) -> str:
     """Only a whole word that is a flag in the table of options changes. A command in backticks stays as it is."""
-    return "`".join(part if place % 2 else _reworded(part) for place, part in enumerate(message.split("`")))
+    lines = (enumerate(line.split("`")) for line in message.split("\n"))
+    return "\n".join("`".join(part if place % 2 else _reworded(part) for place, part in parts) for parts in lines)
 
 
 def findings_of(remarks: list[Remark]) -> list[Finding]:

@@ -18,17 +18,11 @@ from rvbench.papers.cells import ATTACKED, STRONGEST, CellSpec
 from rvbench.papers.experiment import Exhibit
 from rvbench.papers.results import ENTRIES, entry_key, fingerprint, write_entry
 from rvbench.records.schema import Json
-from rvbench.records.summaries import labelled
 from rvbench.reproduction import observations
 from rvbench.reproduction.controls import ONLY_FOR_CRAFTING, viewed
-from rvbench.reproduction.paper_run import PaperRun
+from rvbench.reproduction.paper_run import PaperRun, job_label
 
 Made = TypeVar("Made")
-
-
-def job_label(job: CellSpec) -> str:
-    method = labelled(job.detector or job.defense, dict(job.settings) | ({"view": job.view} if job.view else {}))
-    return f"{method} on {job.dataset}"
 
 
 def model_of(job: CellSpec) -> tuple:
@@ -83,7 +77,7 @@ class Tasks:
         specs = (cell.spec for each in paper_run.paper.exhibits.values() for cell in each.cells(paper_run.scale))
         names = list(dict.fromkeys(each.attack for each in specs if each.kind == job.kind and each.attack != STRONGEST))
         unaware, aware = ([paper_run.attack(job, name) for name in each] for each in (names, AWARE_ATTACKS))
-        label = f"{job.defense} on {job.dataset}"
+        label = classifier.model.label
         cells = self._shared(job, ("unaware", threat), lambda: unaware_cells(classifier, unaware, threat, label))
         guard = self._shared(job, detector, lambda: Subject(paper_run.guard(job), classifier.conditions))
         rows = self._shared(job, (detector, threat), lambda: detections(guard, cells, aware, job_label(job)))

@@ -69,4 +69,4 @@ def viewed(model: Model, view: str) -> Model:
         settings = {**(model.named.settings or {}), "view": view}
         return NamedModel(name, VIEWS[view](model.named.model).eval(), settings=settings, changes=model.named.changes)
 
-    return Model(name := f"{model} with {view.replace('_', ' ')}", changed, base=model)
+    return Model(name := f"{model.name} with {view.replace('_', ' ')}", changed, base=model)

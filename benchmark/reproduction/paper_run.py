@@ -22,7 +22,13 @@ from rvbench.evaluation.prepared import Conditions
 from rvbench.options import Options
 from rvbench.papers.cells import CellSpec, Scale, spaced_rows
 from rvbench.papers.experiment import Paper, load_papers
+from rvbench.records.summaries import labelled
 from rvbench.reproduction import controls
+
+
+def job_label(job: CellSpec) -> str:
+    method = labelled(job.detector or job.defense, dict(job.settings) | ({"view": job.view} if job.view else {}))
+    return f"{method} on {job.dataset}"
 
 
 def _attack_type(name: str) -> type[Attack]:
@@ -109,10 +115,13 @@ class PaperRun:
     def model(self, job: CellSpec) -> Model:
         setup = self.setup(job)
         named = partial(named_defense, dataset=setup.data, profile=self.scale.profile)
-        return Model(job.defense, lambda: setup.weights(self.recipe(job), named))
+        bare = replace(job, detector="", settings=()) if job.detector else replace(job, view="")
+        return Model(job.defense, lambda: setup.weights(self.recipe(job), named), label=job_label(bare))
 
     def guard(self, job: CellSpec) -> Model:
-        return guard_model(self.setup(job), self.model(job), job.detector, self.settings(job.detector, job))
+        guard = guard_model(self.setup(job), self.model(job), job.detector, self.settings(job.detector, job))
+        guard.label = job_label(job)
+        return guard
 
     def trained(self, job: CellSpec) -> recipes.Trained:
         """A copy of its own, on the CPU, once the job's `model` has ended."""

@@ -65,6 +65,7 @@ def test_a_message_names_the_flag_in_the_shell_and_the_keyword_in_python():
         ("Add --resize 224, or --resize 256:224.", 'Add resize=224, or resize="256:224".'),
         ("Use --device cpu or cuda.", 'Use device="cpu" or cuda.'),
         ("Add --model-arg width=VALUE.", 'Add model_args={"width": VALUE}.'),
+        ("a: Leave out --no-train.\nb: Raise --n.", "a: Leave out `no_train`.\nb: Raise `n`."),
         ("Give --model FILE.py:NAME.", 'Give model="FILE.py:NAME".'),
         ("The model's file a--b and '--odd' need --no-train.", "The model's file a--b and '--odd' need `no_train`."),
     ],

@@ -102,6 +102,19 @@ def test_a_detection_table_shows_what_detect_measures(tmp_path, monkeypatch):
     assert len(set(shown)) == 3, "The attacks must score differently, or cells could be swapped unnoticed."
 
 
+def test_a_dry_run_names_each_variant_and_counts_shared_work_once():
+    plan = cli_json("reproduce", "mae", "--table", "5,6", "--profile", "quick", "--n", 4, "--dry-run")
+    rows = [(row["job"], row["defense"], row["attack"], row["eps"]) for row in plan]
+    assert len(set(rows)) == len(rows) and ("train", "odds on fashion-mini", None, None) in rows
+
+
+def test_the_space_of_a_detector_is_drawn_from_an_attack(tmp_path):
+    brief = (f"--set=mae_det.{each}" for each in ("guide_epochs=1", "detector_epochs=1", "train_size=32"))
+    cli_json("reproduce", "mae", "--figure", "7", "--profile", "quick", "--n", 8, *brief)
+    drawn = [entry["observed"] for entry in Store(tmp_path / "results").all("papers")]
+    assert drawn and all(each["clean"] == 8 < len(each["points"]) <= 16 for each in drawn)
+
+
 def test_a_missing_model_fails_its_own_figure_only(tmp_path):
     result = cli("reproduce", "mae", "--table", "1", "--figure", "1,5", "--profile", "quick", "--no-train")
     assert result.exit_code == 2 and "Figure 5" in result.stderr and "no weights of mae_ens" in result.stderr

@@ -49,9 +49,11 @@ class Engine:
 
     def planned(self) -> list[PlannedJob]:
         """Trainings come first. Each has the `n` and the `seed` of the measurement that first needed it."""
-        rows: list[Any] = [*self.plan]
-        for place in reversed(range(len(rows) - 1)):
-            rows[place] = {"n": rows[place + 1]["n"], "seed": rows[place + 1]["seed"]} | rows[place]
+        rows: list[Any] = []
+        sample: dict[str, Any] = {"n": None, "seed": None}
+        for row in reversed(self.plan):
+            rows.insert(0, {**sample, **row})
+            sample = {name: rows[0][name] for name in sample}
         return sorted(rows, key=lambda row: row["job"] != "train")
 
     def _run_jobs(self, pool: Pool) -> None:

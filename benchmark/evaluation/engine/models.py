@@ -41,6 +41,7 @@ class Model(Task):
     name: str
     find: Callable[[], NamedModel | Weights]
     base: "Model | None" = None  # `find` is called once this has its weights, as a detector needs its classifier
+    label: str = ""  # in messages and in a dry run, where its name does not say enough
     named: NamedModel = field(init=False)
     is_stand_in: bool = False  # in a dry run, `named` is an untrained model that only serves to be timed
 
@@ -51,7 +52,7 @@ class Model(Task):
         return model
 
     def __str__(self) -> str:
-        return self.name
+        return self.label or self.name
 
     def steps(self, engine: Engine) -> Steps:
         yield filter(None, [self.base])
@@ -63,7 +64,7 @@ class Model(Task):
             self.named = found.named(loaded)
         else:
             recipe = found.recipe
-            yield [engine.shared.setdefault(recipe.cached_path, Training(recipe, found.device))]
+            yield [engine.shared.setdefault(recipe.cached_path, Training(str(self), recipe, found.device))]
             self.is_stand_in = engine.is_dry
             self.named = self._untrained(recipe) if engine.is_dry else found.named(recipe.load(recipe.cached_path))
 
@@ -89,18 +90,19 @@ def _existing(weights: Weights) -> Any:
 
 @dataclass(eq=False)
 class Training(Task):
+    label: str
     recipe: recipes.BaseRecipe
     device: torch.device
 
     def __str__(self) -> str:
-        return f"training {self.recipe.name}"
+        return f"training {self.label}"
 
     def steps(self, engine: Engine) -> Steps:
         recipe = self.recipe
         if engine.is_dry:
             seconds = recipe.trainer(self.device).estimate_seconds() if isinstance(recipe, recipes.Recipe) else None
             sample = {"dataset": recipe.dataset, "profile": recipe.profile}
-            engine.plan.append(planned("train", recipe.name, sample, 1, 0, seconds))
+            engine.plan.append(planned("train", self.label, sample, 1, 0, seconds))
             return
         images = engine.shared.setdefault(recipe.training_digest, recipe.training_images)
         yield [Job(work=_TrainingWork(recipe.with_images(_sent_apart), images, self.device), save=self._cache)]
