@@ -82,6 +82,8 @@ class Options(TypedDict, total=False):
     weights: Annotated[Location | Sequence[Location] | None,
         Use((*MEASURING, *LOADING), "FILE",
             "A checkpoint of the model, a folder or a pattern of them, or a file from `rvbench train`.", repeats=True)]
+    prompt: Annotated[Names | None,
+        Use(OF_MODELS, "TEXT", "For CLIP and SigLIP, with {} for a class. By default 'a photo of a {}.'", repeats=True)]
     mean: Annotated[Channels | None,
         Use((*OF_MODELS, "evaluate"), "R,G,B", "The mean of a normalisation that the model does not do itself.")]
     std: Annotated[Channels | None, Use((*OF_MODELS, "evaluate"), "R,G,B", "The deviation of that normalisation.")]

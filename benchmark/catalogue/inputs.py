@@ -1,6 +1,6 @@
 """A source of images made to suit each model: scaled as it expects, and labelled in the order of its outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
@@ -13,8 +13,8 @@ from rvbench.core.errors import UserError
 from rvbench.data import Dataset, as_dataset
 from rvbench.data.class_lists import Classes, ClassList, read_classes
 from rvbench.data.classes import is_class_number
-from rvbench.data.image_files import MixedSizes, Preprocessing
-from rvbench.data.imagenet import WORDNET_ID, imagenet_classes
+from rvbench.data.image_files import FileImages, MixedSizes, Preprocessing
+from rvbench.data.imagenet import WORDNET_ID, imagenet_classes, readable
 from rvbench.evaluation.fitting import fitted
 from rvbench.evaluation.labels import CLASSES_CURE, require_all_classes
 from rvbench.evaluation.low_accuracy import require_plausible_accuracy
@@ -23,6 +23,7 @@ from rvbench.evaluation.prepared import Conditions
 from rvbench.evaluation.trials import trials_of
 from rvbench.models.named import NamedModel
 from rvbench.models.traits import class_lists, is_from_hub, preprocessing_of
+from rvbench.models.zero_shot import is_zero_shot, prompted
 
 
 @dataclass(kw_only=True)
@@ -33,6 +34,7 @@ class Inputs:
     classes: Classes | None = None
     n: int | None = None  # a long source in memory is read no further than this needs
     allow_low_accuracy: bool = False
+    prompts: Sequence[str] = ()
     _opened: dict[Any, Dataset] = field(default_factory=dict)
 
     def dataset(self) -> Dataset:
@@ -46,14 +48,18 @@ class Inputs:
         self, named: NamedModel, device: torch.device, batch_size: int | None = None
     ) -> tuple[NamedModel, Dataset]:
         """A user's model and its images, each in the form that the other needs."""
-        dataset = self._scaled_for(named)
+        dataset, has_classes = self._scaled_for(named), self._given is not None or is_zero_shot(named.model)
+        if is_zero_shot(named.model):
+            shape = dataset.test.shape  # first, since a named dataset learns its class names with its images
+            names = self._given.readable_names() if self._given else list(map(readable, dataset.class_names))
+            named = prompted(named, names, self.prompts, shape, device)
         sizing = Conditions(images=dataset.test, dataset="", profile="", seed=0, device=device, batch_size=batch_size)
         with trials_of(named, device, sizing.starting_batch_size) as trials:
             named, dataset, outputs = fitted(named, dataset, trials)
             dataset = self._labelled_for(named, dataset, outputs)
             if outputs:
                 require_all_classes(dataset.named_classes, outputs)
-                require_right_reading(named, dataset, trials, has_classes=self._given is not None)
+                require_right_reading(named, dataset, trials, has_classes=has_classes)
                 if not (self.allow_low_accuracy or dataset.adversarial):
                     require_plausible_accuracy(named, dataset.test, outputs, trials)
         return named, dataset
@@ -94,8 +100,9 @@ class Inputs:
         if self.resize != "model":
             dataset = self._open(self.resize)
             try:
-                dataset.test  # noqa: B018 (reads the sizes)
-                return dataset
+                are_files = isinstance(dataset.test, FileImages)  # reads the sizes
+                if not (are_files and self.resize is None and is_zero_shot(named.model)):
+                    return dataset
             except MixedSizes:
                 if not is_from_hub(named.model):
                     raise

@@ -113,6 +113,7 @@ class Setup:
             data_dir=given["data_dir"],
             resize=given["resize"],
             classes=given["classes"],
+            prompts=as_list(given["prompt"]),
             # A radius of 0 only asks for the clean accuracy.
             allow_low_accuracy=given["allow_low_accuracy"] or not any(threat.eps for threat in self.threats),
         )

@@ -22,6 +22,7 @@ from rvbench.models.named import NamedModel, as_module, tensors_of
 from rvbench.models.names import with_unique_names
 from rvbench.models.normalization import normalized, user_normalization
 from rvbench.models.robustbench_zoo import PREFIX, load_robustbench
+from rvbench.models.zero_shot import is_zero_shot
 from rvbench.options import Options
 
 Counts = Mapping[str, int] | None  # of test images by profile, where --n is not given; None for all
@@ -35,6 +36,8 @@ def subjects_of(setup: Setup, counts: Counts = RUN_IMAGES, tested_on: Any = None
         )
     setup.methods, setup.defense_weights  # noqa: B018 (refuses a mistake before any file is read)
     inputs, models = setup.inputs, own_models(setup)
+    if inputs.prompts and not any(is_zero_shot(named.model) for named in models):
+        raise UserError("--prompt is for a CLIP or SigLIP model, given as --model hf:NAME. Leave it out.")
     if tested_on is not None:  # a checkpoint's accuracy is that of other images
         inputs = replace(inputs, source=tested_on, _opened={})
         models = [replace(named, recorded_accuracy=None) for named in models]

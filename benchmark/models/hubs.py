@@ -18,6 +18,7 @@ from rvbench.core.errors import UserError
 from rvbench.data.download import may_download, not_downloaded
 from rvbench.data.image_files import Preprocessing
 from rvbench.models.normalization import Normalize
+from rvbench.models.zero_shot import FAMILIES, TwoTowers
 
 
 def timm_model(name: str, arguments: Mapping[str, Any], pretrained: bool) -> tuple[nn.Module, Normalize]:
@@ -68,7 +69,11 @@ def _hf_model(
     if unknown := [key for key in arguments if key in unused]:
         raise UserError(f"The configuration of hf:{name} has no {unknown[0]}. Correct --model-arg.")
     classifiers = transformers.AutoModelForImageClassification
-    if pretrained:
+    has_head = "num_labels" in arguments or any("Classification" in kind for kind in config.architectures or ())
+    is_two_towers = config.model_type in FAMILIES and not has_head
+    if is_two_towers:  # the text tower is the published one even beside --weights
+        classifiers = transformers.AutoModel
+    if pretrained or is_two_towers:
         model, report = classifiers.from_pretrained(
             name, config=config, output_loading_info=True, weights_only=True, **safely
         )
@@ -76,6 +81,8 @@ def _hf_model(
             raise _no_head(f"hf:{name}")
     else:
         model = classifiers.from_config(config, **safely)
+    if is_two_towers:
+        model = TwoTowers(model, transformers.AutoTokenizer.from_pretrained(name, **safely))
     processor = transformers.AutoImageProcessor.from_pretrained(name, **safely)
     return model, _measured_normalization(processor, name, grey=getattr(config, "num_channels", 3) == 1)
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from rvbench.models.names import model_name
 from rvbench.models.normalization import Normalize, normalized, user_normalization
 from rvbench.models.sources import Source, import_file, import_named, importing_from, users_code
 from rvbench.models.weights import load_strictly
+from rvbench.models.zero_shot import TwoTowers
 
 HUBS = {"timm": timm_model, "hf": hf_model}
 
@@ -40,7 +42,8 @@ def load_model(
     members = [load(spec, weights, arguments, normalize) for _ in range(len(checkpoints) or 1)]
     for member, checkpoint in zip(members, checkpoints, strict=False):
         with users_code(f"Loading {weights}"):
-            loaded = load_strictly(member.model, checkpoint.state, file := weights or Path())
+            put = member.model.load if isinstance(member.model, TwoTowers) else partial(load_strictly, member.model)
+            loaded = put(checkpoint.state, file := weights or Path())
         refuse_lost_normalizer(file, checkpoint.content, loaded, member.normalize, is_given=normalize is not None)
     models = [each.model if each.normalize is None else normalized(each.model, each.normalize) for each in members]
     text = str(spec) if isinstance(spec, str | Path) else getattr(spec, "__name__", type(spec).__name__)

@@ -10,6 +10,7 @@ from rvbench.data.image_files import Preprocessing
 from rvbench.models.hubs import hf_preprocessing, timm_class_names, timm_preprocessing
 from rvbench.models.named import NamedModel
 from rvbench.models.normalization import Normalized
+from rvbench.models.zero_shot import TwoTowers
 
 
 def class_lists(model: nn.Module) -> Iterator[Any]:
@@ -27,7 +28,8 @@ def class_lists(model: nn.Module) -> Iterator[Any]:
 def is_from_hub(model: nn.Module) -> bool:
     """Whether it is such a model as a whole. One that only contains it may expect other images."""
     model = model.model if isinstance(model, Normalized) else model
-    return _is_timm(model) or _is_transformers(model) or hasattr(model, "robustbench_preprocessing")
+    is_published = _is_timm(model) or _is_transformers(model) or isinstance(model, TwoTowers)
+    return is_published or hasattr(model, "robustbench_preprocessing")
 
 
 def preprocessing_of(named: NamedModel) -> Preprocessing:
@@ -36,7 +38,7 @@ def preprocessing_of(named: NamedModel) -> Preprocessing:
             return preprocessing
         if _is_timm(module):
             return timm_preprocessing(module)
-        if _is_transformers(module) and module.name_or_path:
+        if isinstance(module, TwoTowers) or (_is_transformers(module) and module.name_or_path):
             return hf_preprocessing(module)
     raise UserError(
         f"--resize model needs a model of timm or transformers, and {named.name} is neither. Give the size that it "
