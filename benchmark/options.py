@@ -139,7 +139,7 @@ class Options(TypedDict, total=False):
     settings: Annotated[Mapping[str, Any],
         Use((*ON_IMAGES, *PAPERS), "[NAME.]KEY=VALUE", "A setting of every method that has it, or of the one named.",
             {}, flag="--set", repeats=True)]
-    seed: Annotated[int,
+    seed: Annotated[int | None,
         Use((*MEASURING, "evaluate"), "N", "The seed of the evaluation.", 0),
         Use(["train"], "N", "The defense's train_seed.", 0)]
     table: Annotated[Names, Use(PAPERS, "NUMBERS", "Only these tables, like 2,4a.", (), repeats=True)]

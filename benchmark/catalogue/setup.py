@@ -199,7 +199,7 @@ class Setup:
             dataset=data.name,
             named_classes=data.named_classes,
             profile=self.profile,
-            seed=self.options["seed"],
+            seed=self.options["seed"] or 0,
             device=self.device,
             batch_size=self.options["batch_size"],
         ).with_goal(self.goal)
