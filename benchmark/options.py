@@ -113,6 +113,8 @@ class Options(TypedDict, total=False):
     target: Annotated[str | int | None, Use(["run"], "least_likely|random|CLASS", "Count the images driven there.")]
     eight_bit: Annotated[bool,
         Use(["run", "evaluate"], "", "Allow only examples that an 8-bit image file can hold.", False, flag="--8bit")]
+    queries: Annotated[int | None,
+        Use(["run", "evaluate"], "N", "Attack a black box, with so many queries for each image.", at_least=1)]
     nearest: Annotated[int, Use(["audit"], "N", "Survivors on which to run AutoAttack.", 8, at_least=0)]
     steps: Annotated[int | None, Use(["distances"], "N", "The number of gradients for each image.", at_least=2)]
 

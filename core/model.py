@@ -85,7 +85,7 @@ def as_logits(output: Any, batch: int) -> Tensor:
     if not isinstance(output, Tensor):
         raise UserError(
             f"The model returned a {type(output).__name__} without logits. Return them as a tensor, in a dict with "
-            "the key 'logits', or as the attribute .logits of an object."
+            "the key 'logits', or as the attribute .logits of an object. If it has only labels, use --attack rays."
         )
     if output.is_floating_point() and output.shape in ((batch,), (batch, 1), () if batch == 1 else None):
         output = nn.functional.pad(output.reshape(batch, 1), (1, 0))
@@ -95,6 +95,8 @@ def as_logits(output: Any, batch: int) -> Tensor:
         raise UserError(
             f"The model returned shape {tuple(output.shape)} of {output.dtype} for {batch} images. Return logits of "
             f"shape ({batch}, classes), or for 2 classes one logit or probability for each image."
+            + " If it has only labels, use --attack rays."
+            * (not output.is_floating_point())
         )
     # A copy, since a model may write each result into the same tensor.
     return output.to(torch.float64 if output.dtype == torch.float64 else torch.float32, copy=True)

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.base import Attack, attacks
-from rvbench.attacks.external.autoattack_stages import EOT_DRAWS, StageName, most_harmful, run_stage
+from rvbench.attacks.external.autoattack_stages import EOT_DRAWS, StageName, most_harmful, run_stage, square_fits
+from rvbench.attacks.external.single_runs import run_square
 from rvbench.attacks.gradients.fast_copy import fast_copy
 from rvbench.attacks.losses import margin
+from rvbench.attacks.queries import Oracle, QueryAttack
+from rvbench.core.errors import UserError
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat, per_image
 
@@ -108,8 +111,20 @@ class FAB(StagedAttack):
 
 
 @attacks.register("square")
-class Square(StagedAttack):
+class Square(StagedAttack, QueryAttack):
     """Random search on square windows, from scores alone, 5,000 queries."""
 
     citation = "Andriushchenko, Croce, Flammarion and Hein, ECCV 2020"
     stages = ("square",)
+
+    def search(self, oracle: Oracle) -> None:
+        """With the settings that it has in AutoAttack. It drops an image whose margin is negative."""
+        x, threat = oracle.x, oracle.threat
+        if not square_fits(threat, *x.shape[2:]):
+            raise UserError(f"The authors' Square fails in {threat.norm} at this image size. Use window_search.")
+
+        def margin_and_loss(points: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+            logits, _ = oracle.ask(threat.project(points.nan_to_num(0.0), around=x[rows]), rows)
+            return 2.0 * oracle.is_open[rows] - 1, -margin(logits, oracle.y[rows]).float()
+
+        run_square(margin_and_loss, threat.around(x), n_queries=oracle.budget, p_init=0.8, resc_schedule=False)

@@ -16,6 +16,7 @@ from rvbench.evaluation.measures.attack import NamedAttack, curves, with_worst_c
 from rvbench.evaluation.measures.examples import Examples
 from rvbench.options import Options
 from rvbench.records.certificates import with_certificates
+from rvbench.records.schema import Json
 from rvbench.reports.tables import percent
 
 
@@ -34,6 +35,10 @@ class Result:
     forward_passes: int
     backward_passes: int
     seconds: float
+    # With `queries` and a single attack, as in the records of `run`.
+    median_queries: float | None = None
+    query_curve: list[Json] | None = field(default=None, repr=False)
+    queries_used: list[int | None] | None = field(default=None, repr=False)
 
     def _repr_html_(self) -> str:
         robust = percent(self.robust_accuracy, self.ci95)
@@ -72,4 +77,5 @@ def evaluate(options: Options) -> Result:
         notes=[Finding(**note) for cell in cells for note in cell.record["notes"]],
         forward_passes=record["forward_passes"],
         backward_passes=record["backward_passes"],
+        **{name: record.get(name) for name in ("median_queries", "query_curve", "queries_used")},
     )

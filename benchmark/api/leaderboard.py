@@ -14,7 +14,7 @@ from rvbench.records.certificates import with_certificates
 from rvbench.records.naming import with_stored_names
 from rvbench.records.ranking import ranked_rows
 from rvbench.records.schema import LeaderboardRow, RankedRow, StoredRun
-from rvbench.records.store import Store
+from rvbench.records.store import GOAL_KINDS, Store
 from rvbench.records.summaries import public_fields
 
 
@@ -28,8 +28,8 @@ def matching(store: Store, kinds: Sequence[str], options: Options) -> list[list[
     wanted = {"dataset": options["dataset"], "norm": norm and parse_norm(norm)}
     filters = {**wanted, "eps": None if eps is None else parse_eps(eps, norm or "l2")}
     stored = [list(store.all(kind)) for kind in kinds]
-    has_others = any(next(store.all(kind), None) for kind in ("targeted", "eight_bit"))
-    apart = " Targeted and 8-bit runs are never ranked or compared; repeat their command to see them." * has_others
+    has_others = any(next(store.all(kind), None) for kind in GOAL_KINDS)
+    apart = " Targeted, 8-bit and black-box runs are never ranked; repeat their command to see them." * has_others
     if not any(stored):
         raise UserError(
             f"There are no results in {store.folder}. Make some with `rvbench run`, or give --results DIR.{apart}"

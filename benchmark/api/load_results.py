@@ -10,7 +10,9 @@ from rvbench.records.store import RESULT_KINDS, Store
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-Kind = Literal["runs", "transfers", "detections", "targeted", "eight_bit", "certificates", "distances", "corruptions"]
+Kind = Literal[
+    "runs", "transfers", "detections", "targeted", "eight_bit", "queries", "certificates", "distances", "corruptions"
+]
 
 
 def load_results(folder: Location, kind: Kind = "runs") -> "DataFrame":

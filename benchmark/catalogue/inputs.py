@@ -21,6 +21,7 @@ from rvbench.evaluation.low_accuracy import require_plausible_accuracy
 from rvbench.evaluation.misreadings import require_right_reading
 from rvbench.evaluation.prepared import Conditions
 from rvbench.evaluation.trials import trials_of
+from rvbench.models.adapters import FromLabels, adapted
 from rvbench.models.named import NamedModel
 from rvbench.models.traits import class_lists, is_from_hub, preprocessing_of
 from rvbench.models.zero_shot import is_zero_shot, prompted
@@ -35,6 +36,7 @@ class Inputs:
     n: int | None = None  # a long source in memory is read no further than this needs
     allow_low_accuracy: bool = False
     prompts: Sequence[str] = ()
+    labels_suffice: bool = False  # no attack needs the model's scores
     _opened: dict[Any, Dataset] = field(default_factory=dict)
 
     def dataset(self) -> Dataset:
@@ -48,18 +50,23 @@ class Inputs:
         self, named: NamedModel, device: torch.device, batch_size: int | None = None
     ) -> tuple[NamedModel, Dataset]:
         """A user's model and its images, each in the form that the other needs."""
-        dataset, has_classes = self._scaled_for(named), self._given is not None or is_zero_shot(named.model)
-        if is_zero_shot(named.model):
+        dataset = self._scaled_for(named)
+        if is_prompted := is_zero_shot(named.model):
             shape = dataset.test.shape  # first, since a named dataset learns its class names with its images
             names = self._given.readable_names() if self._given else list(map(readable, dataset.class_names))
             named = prompted(named, names, self.prompts, shape, device)
         sizing = Conditions(images=dataset.test, dataset="", profile="", seed=0, device=device, batch_size=batch_size)
         with trials_of(named, device, sizing.starting_batch_size) as trials:
             named, dataset, outputs = fitted(named, dataset, trials)
+            if not outputs and self.labels_suffice:
+                classes = len(self._given or dataset.class_names) or int(dataset.test.labels.max()) + 1
+                named = replace(named, model=adapted(named.model, FromLabels(classes)))
+                named, dataset, outputs = fitted(named, dataset, trials)
             dataset = self._labelled_for(named, dataset, outputs)
             if outputs:
                 require_all_classes(dataset.named_classes, outputs)
-                require_right_reading(named, dataset, trials, has_classes=has_classes)
+                if not is_prompted:  # its normalisation and its order of classes cannot be mistaken
+                    require_right_reading(named, dataset, trials, has_classes=self._given is not None)
                 if not (self.allow_low_accuracy or dataset.adversarial):
                     require_plausible_accuracy(named, dataset.test, outputs, trials)
         return named, dataset

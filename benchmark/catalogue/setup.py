@@ -100,7 +100,7 @@ class Setup:
         if self.profile not in PROFILES:
             raise unknown_name("profile", self.profile, PROFILES)
         self.mean, self.std = channel_values("--mean", given["mean"]), channel_values("--std", given["std"])
-        self.goal = Goal.parse(given["target"], given["eight_bit"])
+        self.goal = Goal.parse(given["target"], given["eight_bit"], given["queries"])
         self.models = as_list(given["model"])
         typed = [Path(str(file)).expanduser() for file in as_list(given["weights"])]
         self.weight_files = [file for each in typed for file in weight_files(each)]

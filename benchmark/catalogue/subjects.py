@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rvbench.attacks.queries import DecisionAttack
 from rvbench.catalogue.inputs import Inputs
 from rvbench.catalogue.methods import defense_in_file, named_defense, recipe_for
 from rvbench.catalogue.setup import Setup
@@ -52,7 +53,9 @@ def subjects_of(setup: Setup, counts: Counts = RUN_IMAGES, tested_on: Any = None
 
 def suited(setup: Setup, named: NamedModel, counts: Counts, inputs: Inputs) -> Subject:
     """A user's model may have its own preprocessing and order of classes. It shares the defenses' held-out images."""
-    named, data = inputs.suited_to(named, setup.device, setup.options["batch_size"])
+    labels_suffice = {isinstance(each.attack, DecisionAttack) for each in setup.methods.attacks} == {True}
+    reader = replace(inputs, labels_suffice=labels_suffice)
+    named, data = reader.suited_to(named, setup.device, setup.options["batch_size"])
     if inputs is setup.inputs and setup.methods.defenses and setup.data is not setup.whole_data:
         data = setup.data if data is setup.whole_data else data.with_training_set()
     return Subject(Model.of(named), setup.conditions(counts, data), _class_names(data))

@@ -14,8 +14,10 @@ from torch import Tensor
 from rvbench.attacks.base import Attack
 from rvbench.attacks.gradients.safe_backward import gradient_errors
 from rvbench.attacks.gradients.tensor_cores import on_tensor_cores
+from rvbench.attacks.queries import Oracle, search_within_budget
 from rvbench.core.devices import is_out_of_memory
 from rvbench.core.errors import UserError
+from rvbench.core.precision import true_float32
 from rvbench.core.progress import say
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger, Target
@@ -86,6 +88,7 @@ class AttackShard(Shard):
     keep: Keep
     wanted: Tensor | None = None  # under a targeted goal, the class for each image
     eight_bit: bool = False
+    queries: int | None = None
 
     def compute(self, ledger: Ledger) -> "ShardResult":
         return _attack_and_judge(self, ledger)
@@ -173,6 +176,18 @@ def _points(shard: AttackShard, target: Target, x: Tensor, y: Tensor, wanted: Te
     return check_proposal(name, onto_grid(target, points, x, y, threat), x, threat)
 
 
+def _within_budget(shard: AttackShard, target: Target, x: Tensor, y: Tensor) -> tuple[Tensor, list[int]]:
+    """The points, and the queries that each image took."""
+    points, spent = x.clone(), []
+    with true_float32(x.device), unchanged_weights(target):
+        for rows in target.batches(len(x)):
+            oracle = Oracle(target, x[rows].clone(), y[rows].clone(), shard.threat, shard.queries or 0)
+            search_within_budget(shard.attack_name, shard.attack, oracle)
+            points[rows], spent = oracle.points, [*spent, *oracle.spent.tolist()]
+    require_finite_logits(target, f"at a point that {shard.attack_name} tried")
+    return check_proposal(shard.attack_name, points, x, shard.threat), spent
+
+
 def _in_their_batches(shard: AttackShard, target: Target, standing: Tensor) -> tuple[Tensor, Outcomes]:
     """Points and outcomes for a model that uses a batch's statistics. Each point is judged in its image's place.
 
@@ -205,10 +220,14 @@ def _attack_and_judge(shard: AttackShard, ledger: Ledger) -> ShardResult:
     standing = np.flatnonzero(shard.before.selection * (shard.threat.eps > 0))
     x, y = (tensor.to(shard.device) for tensor in shard.images[torch.from_numpy(standing)])
     wanted = None if shard.wanted is None else shard.wanted[torch.from_numpy(standing)].to(shard.device)
+    spent = np.zeros(len(shard.before), int)
     with seeded("attack", *shard.seed):
         attacked = replace(shard.source or shard.target, ledger=ledger)
         if shard.target.company is None:
-            points = _points(shard, attacked, x, y, wanted)
+            if shard.queries and len(x):
+                points, spent[standing] = _within_budget(shard, attacked, x, y)
+            else:
+                points = _points(shard, attacked, x, y, wanted)
             with seeded("judge", *shard.judge_seed):
                 found = judge(replace(shard.target, ledger=Ledger()), points, y, clean=False, wanted=wanted)
         else:
@@ -216,6 +235,10 @@ def _attack_and_judge(shard: AttackShard, ledger: Ledger) -> ShardResult:
     better = found.selection <= shard.before.selection[standing]
     outcomes = shard.before.replaced(standing[better], found[better])
     record = {"outcomes": outcomes.to_json(), "new_rows": standing[better].tolist()}
+    if shard.queries:
+        record["queries_used"] = [
+            None if held else int(count) for held, count in zip(outcomes.score, spent, strict=True)
+        ]
     result = ShardResult(record, points.cpu()[torch.from_numpy(better)] if shard.keep else None)
     if shard.keep is Keep.EXAMPLES and (few := result.harmed(shard.before)):
         return ShardResult(record, torch.stack([each.point for each in few]), [each.row for each in few])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from rvbench.core.errors import UserError
 from rvbench.core.model import trainable
 from rvbench.models.normalization import Adapter, Normalized, normalized
 
@@ -55,6 +56,26 @@ class WithGradients(Adapter):
         with torch.enable_grad(), trainable(self.model):
             output = route(x if is_wanted else x.detach().requires_grad_(), *arguments)
         return output if is_wanted else tree_map_only(Tensor, Tensor.detach, output)
+
+
+class FromLabels(Adapter):
+    """For a model that returns a label for each image. The scores are 1 for that class, and -1 for the others."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.classes = classes
+
+    def through(self, route: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
+        output = route(x, *arguments)
+        labels = torch.as_tensor(output, device=x.device)
+        if labels.is_floating_point() or labels.numel() != len(x):
+            return output
+        if labels.min() < 0 or labels.max() >= self.classes:
+            raise UserError(
+                f"The model returned labels from {labels.min()} to {labels.max()}, but only {self.classes} classes are "
+                "known. Count from 0, and give --classes FILE with a name for each."
+            )
+        return 2.0 * nn.functional.one_hot(labels.reshape(-1).long(), self.classes) - 1
 
 
 def adapted(model: nn.Module, adapter: Adapter) -> nn.Module:

@@ -62,6 +62,10 @@ class RunRecord(Attacked):
     certified_ci95: NotRequired[Interval]
     target: NotRequired[str | int]
     eight_bit: NotRequired[bool]
+    queries: NotRequired[int]  # the budget of each attack; the next three are those of a single one
+    median_queries: NotRequired[float | None]
+    query_curve: NotRequired[list[Json]]
+    queries_used: NotRequired[list[int | None]]
     threats: NotRequired[list[Json]]  # of a union
     per_class: NotRequired[list[Json]]
     worst_class: NotRequired[int]

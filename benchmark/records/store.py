@@ -15,7 +15,8 @@ from rvbench.core.progress import warn
 from rvbench.records.upgrade import upgraded
 
 STORE_VERSION = 1
-RESULT_KINDS = ("runs", "transfers", "detections", "targeted", "eight_bit", "certificates", "distances", "corruptions")
+GOAL_KINDS = ("targeted", "eight_bit", "queries")
+RESULT_KINDS = ("runs", "transfers", "detections", *GOAL_KINDS, "certificates", "distances", "corruptions")
 KINDS = ("shards", *RESULT_KINDS, "papers", "audits", "binarizations", "names")
 
 

@@ -14,6 +14,7 @@ from rvbench.records.statistics import accuracy_interval
 WORST_CASE = "worst_case"
 
 _INTERNAL = ("outcomes", "provenance", "runs", "asked_as", "member_clean_outcomes")
+_COUNTS = ("median_queries", "query_curve", "queries_used")  # of one attack alone
 _OF_ONE_ATTACK = ("detector_ignored", "single_draws")  # weaknesses that another attack in the worst case makes up for
 
 
@@ -55,7 +56,7 @@ def worst_case_run(runs: Sequence[StoredRun]) -> StoredRun:
             warnings.pop(code, None)
     warnings |= {found.code: remark(found) for found in findings_between(_by_attack(runs))}
     worst = {
-        **runs[0],
+        **{name: value for name, value in runs[0].items() if name not in _COUNTS},
         **accuracy_fields(outcomes),
         **total_effort(runs),
         "attack": WORST_CASE,

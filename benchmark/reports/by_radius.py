@@ -67,8 +67,10 @@ def runs(records: Records) -> Iterator[Table]:
         entries += _bounds(defense_label(record), attack, record)
     figure = f"Share driven to the target {first['target']}" if "target" in first else "Accuracy"
     where = scales(records) + ("; 8-bit examples" if first.get("eight_bit") else "")
+    where += f"; {first['queries']:,} queries for each attack" if "queries" in first else ""
     entries.sort(key=lambda entry: entry.attack == "certified")
     yield radius_table(f"{figure} in %, with 95% intervals ({where}).{listings.between(records)}", entries)
+    yield from listings.queries(records)
     if classes := [row for row in listings.by_class(records) if "label" in row]:
         names = [f"{defense_label(row)}, {row['class']} (n = {row['n']})" for row in classes]
         entries = [_bounds(name, attack_label(row), row)[0] for name, row in zip(names, classes, strict=True)]

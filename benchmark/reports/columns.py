@@ -85,6 +85,11 @@ COLUMNS: Mapping[str, Column] = {
     },
     "done": lambda job: f"{job['jobs_done']} of {job['jobs']}",
     "estimate": lambda job: duration(job["estimated_seconds"]),
+    # Black boxes
+    "median queries": lambda record: f"{record['median_queries']:.10g}" if record.get("median_queries") else "",
+    "by queries": lambda record: {
+        f"{each['queries']:,}": in_percent(each["success_rate"]) for each in record["query_curve"]
+    },
     # Distances
     "median distance": _median,
     "not found": lambda record: number(record["distance"].count(None), None, "d"),

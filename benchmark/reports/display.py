@@ -28,6 +28,12 @@ def _with_curves(records: Records) -> Iterator[Record]:
         yield scalars | {"not_found": record["distance"].count(None)} | curve
 
 
+def _flat_runs(records: Records) -> Iterator[Record]:
+    for record in listings.by_class(records) or records:
+        curve = {f"success_rate.{each['queries']}": each["success_rate"] for each in record.get("query_curve", ())}
+        yield {name: value for name, value in record.items() if name not in ("query_curve", "queries_used")} | curve
+
+
 def _transfer(success_rate: bool) -> Kind:
     return Kind(
         partial(transfers.matrices, success_rate=success_rate),
@@ -36,7 +42,7 @@ def _transfer(success_rate: bool) -> Kind:
     )
 
 
-_RUNS = Kind(listings.runs, by_radius.runs, lambda records: listings.by_class(records) or records)
+_RUNS = Kind(listings.runs, by_radius.runs, _flat_runs)
 
 # By the command that returns them.
 KINDS = {

@@ -14,7 +14,8 @@ def threat_label(record: Record) -> str:
     """With the goal, if it is not the ordinary one."""
     balls = " or ".join(f"{each['norm']} {format_eps(each['eps'])}" for each in record.get("threats", [record]))
     target = f", target {record['target']}" if "target" in record else ""
-    return balls + target + (", 8-bit" if record.get("eight_bit") else "")
+    budget = f", {record['queries']:,} queries" if "queries" in record else ""
+    return balls + target + budget + (", 8-bit" if record.get("eight_bit") else "")
 
 
 def scale(record: Record) -> str:

@@ -22,9 +22,19 @@ def runs(records: Records) -> Iterator[Table]:
     caption = f"{figure} with 95% intervals; seed {records[0]['seed']}.{between(records)}"
     figures = "clean %", "certified %", "robust %", "driven to target %"
     yield listing(caption, ["defense", "attack", "threat", "dataset", "profile", "n", *figures, "seconds"], records)
+    yield from queries(records)
     if classes := by_class(records):
         headings = "defense", "attack", "threat", "class", "n", "clean %", "robust %", "remark"
         yield listing("Accuracy by class, with 95% intervals.", headings, classes)
+
+
+def queries(records: Records) -> Iterator[Table]:
+    if counted := [record for record in records if record.get("query_curve")]:
+        caption = (
+            "Success in % within so many queries, of the images that are right when clean. The median is that of the "
+            "successes."
+        )
+        yield listing(caption, ["defense", "attack", "threat", "median queries", "by queries"], counted)
 
 
 def by_class(records: Records) -> list[Record]:

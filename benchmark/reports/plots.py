@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from rvbench.records.queries import success_curve
 from rvbench.records.schema import RunRecord
 from rvbench.records.summaries import WORST_CASE, attack_label, defense_label
 from rvbench.reports.labels import scale, threat_label
@@ -19,9 +20,11 @@ if TYPE_CHECKING:
 
 
 def plot_runs(records: Sequence[Any], path: Path) -> None:
-    """Curves over the epoch, or over the radius where the runs have one norm and no target, or else a bar for each."""
+    """Curves over the epoch, the queries or the radius. Runs with a target or several norms get a bar each."""
     if numbered := [run for run in records if run.get("epoch") is not None and "target" not in run]:
         _plot_epochs(numbered, path)
+    elif counted := [run for run in records if run.get("query_curve")]:
+        _plot_queries(counted, path)
     elif len({record["norm"] for record in records}) == 1 and "target" not in records[0]:
         _plot_curves(records, path)
     else:
@@ -54,6 +57,18 @@ def _plot_epochs(records: Sequence[Any], path: Path) -> None:
         if best := [(run["epoch"], curves[threat_label(run)][run["epoch"]][0] * 100) for run in records if run["best"]]:
             axes.plot(*zip(*best, strict=True), "k*", label="best")
         axes.locator_params(axis="x", integer=True, nbins=6)
+
+
+def _plot_queries(records: Sequence[Any], path: Path) -> None:
+    with curve_axes(path, scale(records[0]), "queries", "success (%), 95% intervals") as axes:
+        for index, run in enumerate(records):
+            budgets, style = sorted({1, run["queries"], *filter(None, run["queries_used"])}), line_style(index)
+            curve = success_curve(run["queries_used"], budgets)
+            rate, low, high = 100 * np.array([(point["success_rate"], *point["ci95"]) for point in curve]).T
+            label = plain(f"{defense_label(run)}, {attack_label(run)}, {threat_label(run)}")
+            axes.step(budgets, rate, where="post", label=label, markevery=0.15, **style)
+            add_band(axes, budgets, low, high, style, step="post")
+        axes.set_xscale("log")
 
 
 def _plot_curves(records: Sequence[RunRecord], path: Path) -> None:

@@ -20,7 +20,7 @@ from rvbench.core.threat import Threat
 RADII = {"linf": 0.02, "l2": 0.1}
 # These take one step from a random start, or see no gradient, so they need only break this share of what can be broken.
 LEAST_SHARE = {"ll_fgsm": 0.45, "imitation": 0.33, "window_search": 0.85}
-BRIEF = {"a3": {"trials": 3, "passes": 30}}
+BRIEF = {"rays": {"queries": 1000}, "a3": {"trials": 3, "passes": 30}}
 
 
 # Square takes seconds whatever the model, so in L2 it runs once, as a part of autoattack.

@@ -22,7 +22,7 @@ RADII = {"linf": 0.06, "l2": 0.25, "l1": 0.6, "l0": 1}
 BRIEF = {"a3": {"trials": 2, "passes": 12, "rounds": 1}, "pf_a3": {"restarts": 1}, "mora": {"steps": 4}}
 BRIEF |= {"orthogonal_pgd": {"steps": 8}, "window_search": {"queries": 40}, "sigma_zero": {"steps": 40}}
 # The authors' attacks take seconds for an image that resists, so they get radii at which none does.
-WIDE = {"autoattack", "apgd_t", "fab", "square"}
+WIDE = {"rays", "autoattack", "apgd_t", "fab", "square"}
 
 
 def network():

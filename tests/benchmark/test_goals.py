@@ -94,7 +94,7 @@ def test_other_goals_never_reach_the_ordinary_results(problem):
     common = ("run", *MODEL, "--attack", "fgsm,pgd", "--eps", 0.05)
     assert "driven to target %" in cli(*common, "--target", "random").stdout
     assert "linf 0.05, 8-bit" in cli(*common, "--8bit").stdout
-    assert "Targeted and 8-bit runs are never ranked" in refusal("leaderboard")
+    assert "never ranked" in refusal("leaderboard")
     assert not any(record["cached"] for record in cli_json(*common))
     assert all(record["cached"] for record in cli_json(*common, "--target", "random"))
     assert len(rvbench.load_results("results")) == 2

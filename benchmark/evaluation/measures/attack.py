@@ -29,6 +29,7 @@ from rvbench.evaluation.inspection import reject_class_notes
 from rvbench.evaluation.kept_points import Harmed, Keep, most_harmed
 from rvbench.evaluation.shards import AttackShard, Shard, ShardResult, part_of
 from rvbench.records.outcomes import Outcomes, concatenate
+from rvbench.records.queries import query_fields
 from rvbench.records.schema import Json, StoredRun
 from rvbench.records.summaries import (
     accuracy_fields,
@@ -81,6 +82,8 @@ class Cell(Measurement):
         self.attack.require_norm(self.threat)
         if self.conditions.goal.eight_bit:
             require_a_level(self.threat)
+        if self.conditions.goal.queries:
+            self.smaller = None  # each radius has the whole budget, and counts of its own
 
     def __str__(self) -> str:
         return f"{self.model_label}, {self.attack.name}, {self.threat}"
@@ -89,6 +92,12 @@ class Cell(Measurement):
         yield self.subjects
         if self.source and self.subject.target.num_classes != self.source.target.num_classes:
             raise UserError(f"The source {self.source} and the scored model differ in their classes.")
+        target = self.subject.target
+        if self.conditions.goal.queries and (self.source or target.randomized or target.company is not None):
+            raise UserError(
+                "--queries needs a model whose answer depends on the image alone, and no --source: one lucky answer "
+                "would end an image's count. Leave it out."
+            )
         with suppress(NeedFailed):
             yield filter(None, [self.smaller])
         if self.smaller and self.smaller.error:
@@ -122,11 +131,14 @@ class Cell(Measurement):
             keep=self.kept,
             wanted=None if wanted is None else wanted[rows].clone(),
             eight_bit=under.goal.eight_bit,
+            queries=under.goal.queries,
         )
 
     def passes(self, index: int) -> int:
         is_untrained = self.subject.model.is_stand_in
         standing = self.count(index) if is_untrained else np.count_nonzero(self._before.selection[self.slices[index]])
+        if queries := self.conditions.goal.queries:
+            return queries * int(standing)
         return self.attack.attack.expected_shard_passes(self.subjects[-1].target, int(standing)) * (self.threat.eps > 0)
 
     def read_shard(self, index: int) -> ShardResult | None:
@@ -164,6 +176,8 @@ class Cell(Measurement):
             **total_effort(shards, self._warnings()),
             "outcomes": {"clean": prepared.clean.to_json(), "robust": outcomes.to_json()},
         }
+        if queries := self.conditions.goal.queries:
+            record |= query_fields([count for shard in shards for count in shard["queries_used"]], queries)
         if self.conditions.goal.target is None:  # the images of a wanted class are left out on purpose
             record["notes"] += map(remark, reject_class_notes(prepared.target, self.conditions.images.labels))
         if others := self._stored_names() - {defense_label(self.subject.names())}:
