@@ -11,6 +11,8 @@ TRANSFER_IMAGES = {"quick": 500, "small": 1000, "medium": 1000, "gpu": 2000, "pa
 DETECT_IMAGES = {"quick": 128, "small": 1000, "medium": 1000, "gpu": 10_000, "paper": 10_000}
 AUDIT_IMAGES = {"quick": 128, "small": 256, "medium": 256, "gpu": 1000, "paper": 1000}
 
+SMOOTHING_SAMPLES = {"quick": 1000, "small": 1000, "medium": 10_000, "gpu": 100_000, "paper": 100_000}
+
 
 def default_profile(dataset: str) -> str:
     return "quick" if dataset == DEFAULT_DATASET else "small"

@@ -104,7 +104,9 @@ class Options(TypedDict, total=False):
         Use(["distances"], "RADII", "The radii at which the table gives the accuracy.", repeats=True, only="shell"),
         Use(READING, "RADIUS", "Only this radius.")]
     norm: Annotated[str,
-        Use((*THREATENING, "evaluate", "distances"), _NORMS, "The norm in which changes are measured.", "linf"),
+        Use(("run", "audit", "transfer", "detect", "evaluate", "distances"), _NORMS,
+            "The norm in which changes are measured.", "linf"),
+        Use(["certify"], "linf|l2", "The norm. By default linf, or l2 with --sigma."),
         Use(READING, _NORMS, "Only this norm.")]
     threat: Annotated[Names | Mapping[str, str | float] | None,
         Use(["run"], "NORM:EPS", "Threats, like linf:8/255,l2:0.5: each, and their union.", repeats=True)]
@@ -115,6 +117,11 @@ class Options(TypedDict, total=False):
         Use(["run", "evaluate"], "", "Allow only examples that an 8-bit image file can hold.", False, flag="--8bit")]
     queries: Annotated[int | None,
         Use(["run", "evaluate"], "N", "Attack a black box, with so many queries for each image.", at_least=1)]
+    sigma: Annotated[float | None, Use(["certify"], "NUMBER", "Certify the model as smoothed by this Gaussian noise.")]
+    samples: Annotated[int | None,
+        Use(["certify"], "N", "Draws of that noise for each image. By default the profile decides.", at_least=1)]
+    alpha: Annotated[float | None,
+        Use(["certify"], "NUMBER", "The chance that an image's smoothed certificate is wrong. By default 0.001.")]
     nearest: Annotated[int, Use(["audit"], "N", "Survivors on which to run AutoAttack.", 8, at_least=0)]
     steps: Annotated[int | None, Use(["distances"], "N", "The number of gradients for each image.", at_least=2)]
 

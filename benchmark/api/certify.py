@@ -13,11 +13,15 @@ from rvbench.api.outputs import picture_path
 from rvbench.catalogue.setup import Setup
 from rvbench.catalogue.subjects import one_subject, subjects_of
 from rvbench.core.errors import Finding, UserError
+from rvbench.core.radius import parse_norm
+from rvbench.defaults import SMOOTHING_SAMPLES
 from rvbench.evaluation.measures.certification import Certification
-from rvbench.evaluation.measures.per_image import PerImage, complete_records
+from rvbench.evaluation.measures.per_image import Measure, PerImage, complete_records
+from rvbench.evaluation.measures.smoothing import Smoothing
 from rvbench.options import Options
 from rvbench.records.certificates import proven, with_attacks
 from rvbench.records.schema import CertificateRecord
+from rvbench.records.smoothing import at_radius, proven_radii
 from rvbench.records.summaries import public_fields
 from rvbench.reports.tables import percent
 
@@ -39,39 +43,88 @@ class Certificate:
         return figures_html({"n": str(self.n), **figures}, self.warnings)
 
 
+@dataclass(frozen=True, kw_only=True)
+class SmoothedCertificate(Certificate):
+    """Every figure is that of the smoothed model. Each image's radius is wrong with a chance of at most `alpha`."""
+
+    sigma: float
+    alpha: float
+    abstention_rate: float
+    radius: Tensor = field(repr=False)  # 0 where it is wrong or abstains
+    abstained: Tensor = field(repr=False)
+
+    def accuracy_at(self, eps: float) -> float:
+        return (self.radius > eps).double().mean().item()
+
+    def _repr_html_(self) -> str:
+        return f"<p>The model as smoothed with sigma {self.sigma:g}.</p>{super()._repr_html_()}"
+
+
 @public("model", "data", "eps")
 def certify(options: Options) -> Certificate:
-    """The share of images on which a ReLU network is proven right at every point within `eps`."""
-    setup, subject = one_subject(options)
+    """The share of images on which a ReLU network is proven right at every point within `eps`.
+
+    With `sigma`, the proof is in L2 and for any model, but it holds for the smoothed model and not for the given one.
+    """
+    setup, subject = one_subject(_with_threat(options))
     if len(setup.threats) > 1:
         raise UserError("certify takes one radius. Call it once for each.")
-    picture, task = picture_path(setup), PerImage(subject, Certification(setup.threats[0]))
-    record = only_record(setup, subject, [task], lambda: with_attacks([task.record], setup.store))
+    picture, task = picture_path(setup), PerImage(subject, _measures(setup)[0])
+    record = only_record(setup, subject, [task], lambda: _records([task], setup))
     _draw([record], picture)
-    return Certificate(
-        **{name: record[name] for name in ("certified_accuracy", "clean_accuracy", "n", "seconds")},
-        ci95=tuple(record["certified_ci95"]),
-        certified=torch.from_numpy(proven(record)),
-        warnings=findings_of(record["warnings"]),
+    shared = {name: record[name] for name in ("certified_accuracy", "clean_accuracy", "n", "seconds")}
+    shared |= {"ci95": tuple(record["certified_ci95"]), "warnings": findings_of(record["warnings"])}
+    if "sigma" not in record:
+        return Certificate(**shared, certified=torch.from_numpy(proven(record)))
+    radius = torch.from_numpy(proven_radii(record))
+    return SmoothedCertificate(
+        **shared,
+        **{name: record[name] for name in ("sigma", "alpha", "abstention_rate")},
+        certified=radius > record["eps"],
+        radius=radius,
+        abstained=torch.tensor([each is None for each in record["radius"]]),
     )
 
 
 def certificate_records(options: Options) -> list[CertificateRecord]:
     """What `rvbench certify --json` prints."""
-    setup = Setup(**options)
-    measures, picture, subjects = list(map(Certification, setup.threats)), picture_path(setup), subjects_of(setup)
+    setup = Setup(**_with_threat(options))
+    measures, picture, subjects = _measures(setup), picture_path(setup), subjects_of(setup)
     tasks = [PerImage(subject, measure) for subject in subjects for measure in measures]
-
-    def stored() -> list[Any]:
-        return with_attacks([record for group in complete_records(tasks) for record in group], setup.store)
-
-    records = measured(setup, subjects, tasks, stored)
+    records = measured(setup, subjects, tasks, lambda: _records(tasks, setup))
     _draw(records, picture)
     return records
 
 
+def _with_threat(options: Options) -> Options:
+    if (sigma := options["sigma"]) is None:
+        if (options["samples"], options["alpha"]) != (None, None):
+            raise UserError("--samples and --alpha are for a smoothed model. Give --sigma too, or leave them out.")
+        return options | {"norm": options["norm"] or "linf"}
+    if parse_norm(options["norm"] or "l2") != "l2":
+        raise UserError("Gaussian smoothing gives a radius in l2. Leave out --norm.")
+    return options | {"norm": "l2", "eps": abs(sigma) if options["eps"] is None else options["eps"]}
+
+
+def _measures(setup: Setup) -> list[Measure]:
+    sigma, samples, alpha = setup.options["sigma"], setup.options["samples"], setup.options["alpha"]
+    if sigma is None:
+        return list(map(Certification, setup.threats))
+    smoothing = Smoothing(sigma, samples or SMOOTHING_SAMPLES[setup.profile], 0.001 if alpha is None else alpha)
+    smoothing.require_within_reach(setup.threats[-1].eps)
+    return [smoothing]
+
+
+def _records(tasks: list[PerImage], setup: Setup) -> list[Any]:
+    """The stored attacks were on the model itself, so they say nothing of the smoothed one."""
+    records = [record for group in complete_records(tasks) for record in group]
+    if setup.options["sigma"] is None:
+        return with_attacks(records, setup.store)
+    return [at_radius(record, threat.eps) for record in records for threat in setup.threats]
+
+
 def _draw(records: list[Any], picture: Path | None) -> None:
     if picture:
-        from rvbench.reports.measure_plots import plot_certificates
+        from rvbench.reports.measure_plots import plot_certificates, plot_smoothed
 
-        plot_certificates(list(map(public_fields, records)), picture)
+        (plot_smoothed if "sigma" in records[0] else plot_certificates)(list(map(public_fields, records)), picture)

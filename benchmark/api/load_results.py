@@ -11,7 +11,16 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 Kind = Literal[
-    "runs", "transfers", "detections", "targeted", "eight_bit", "queries", "certificates", "distances", "corruptions"
+    "runs",
+    "transfers",
+    "detections",
+    "targeted",
+    "eight_bit",
+    "queries",
+    "certificates",
+    "smoothing",
+    "distances",
+    "corruptions",
 ]
 
 

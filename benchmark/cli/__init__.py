@@ -32,7 +32,7 @@ COMMANDS = {
     ),
     "distances": Command("Find how far each image must be changed to fool the model.", function="distance_records"),
     "certify": Command(
-        "Prove a lower bound on the robust accuracy of a small ReLU network, in linf or l2.",
+        "Prove a lower bound on the robust accuracy of a small ReLU network, or of any model as smoothed by noise.",
         function="certificate_records",
     ),
     "corruptions": Command(

@@ -99,8 +99,14 @@ class CertificateRecord(Measured):
     clean_ci95: Interval
     certified_accuracy: float
     certified_ci95: Interval
-    robust_accuracy: float | None  # the worst case of the stored attacks, if there are any
-    ci95: Interval | None
+    robust_accuracy: NotRequired[float | None]  # the worst case of the stored attacks, if there are any
+    ci95: NotRequired[Interval | None]
+    # A smoothed model has the fields below in place of those two.
+    sigma: NotRequired[float]
+    samples: NotRequired[int]
+    alpha: NotRequired[float]
+    abstention_rate: NotRequired[float]
+    radius: NotRequired[list[float | None]]  # 0 where it is wrong, and None where it abstains
 
 
 class DistanceRecord(Measured):

@@ -16,7 +16,7 @@ from rvbench.records.upgrade import upgraded
 
 STORE_VERSION = 1
 GOAL_KINDS = ("targeted", "eight_bit", "queries")
-RESULT_KINDS = ("runs", "transfers", "detections", *GOAL_KINDS, "certificates", "distances", "corruptions")
+RESULT_KINDS = ("runs", "transfers", "detections", *GOAL_KINDS, "certificates", "smoothing", "distances", "corruptions")
 KINDS = ("shards", *RESULT_KINDS, "papers", "audits", "binarizations", "names")
 
 

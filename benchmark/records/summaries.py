@@ -94,7 +94,8 @@ def labelled(name: str, changes: Json) -> str:
 
 
 def defense_label(record: Mapping[str, Any]) -> str:
-    return record.get("name") or labelled(record["defense"], record["defense_changes"])
+    label = record.get("name") or labelled(record["defense"], record["defense_changes"])
+    return f"{label}, smoothed with sigma {record['sigma']:g}" if "sigma" in record else label
 
 
 def attack_label(record: Mapping[str, Any]) -> str:

@@ -3,7 +3,7 @@
 from rvbench.core.radius import format_eps
 from rvbench.records.schema import Json, Training
 
-_WITHOUT_RADIUS = ("standard", "adp", "ecoc", "empir")  # these have the setting train_eps, but never use it
+_WITHOUT_RADIUS = ("standard", "gaussian", "adp", "ecoc", "empir")  # these have the setting train_eps, but never use it
 
 
 def training_of(defense: str, settings: Json, parameters: int | None) -> Training:
@@ -44,6 +44,8 @@ def _schedule(settings: Json) -> str:
         parts.append(f"{settings['train_size']:,} images")
     if settings.keys() >= {"optimizer", "lr", "schedule", "batch_size"}:
         parts.append("{optimizer} at {lr:g} ({schedule}), batches of {batch_size}".format(**settings))
+    if settings.get("train_sigma"):
+        parts.append(f"noise of sigma {settings['train_sigma']:g}")
     if settings.get("pretrained"):
         parts.append(f"starting from {settings['pretrained']}")
     return ", ".join(parts)

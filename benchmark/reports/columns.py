@@ -75,6 +75,7 @@ COLUMNS: Mapping[str, Column] = {
     "certified %": CERTIFIED,
     "robust %": ROBUST,
     "driven to target %": DRIVEN,
+    "abstains %": lambda record: in_percent(record["abstention_rate"]) if "sigma" in record else "",
     "seconds": _seconds,
     "warnings": lambda record: ", ".join(warning["code"] for warning in record["warnings"]),
     # A dry run

@@ -14,6 +14,8 @@ from rvbench.reports.remarks import latex_warnings, remark_lines
 from rvbench.reports.spreadsheets import csv_of, csv_row
 from rvbench.reports.tables import Table, one_line
 
+_LISTS = ("query_curve", "queries_used", "radius")  # too long for a cell
+
 
 class Kind(NamedTuple):
     tables: Callable[[Records], Iterable[Table]]
@@ -31,7 +33,7 @@ def _with_curves(records: Records) -> Iterator[Record]:
 def _flat_runs(records: Records) -> Iterator[Record]:
     for record in listings.by_class(records) or records:
         curve = {f"success_rate.{each['queries']}": each["success_rate"] for each in record.get("query_curve", ())}
-        yield {name: value for name, value in record.items() if name not in ("query_curve", "queries_used")} | curve
+        yield {name: value for name, value in record.items() if name not in _LISTS} | curve
 
 
 def _transfer(success_rate: bool) -> Kind:
@@ -51,7 +53,7 @@ KINDS = {
     "train": Kind(listings.trainings, by_radius.trainings),
     "transfer": _transfer(success_rate=False),
     "detect": Kind(listings.detections, by_radius.detections),
-    "certify": Kind(listings.certificates, by_radius.runs),
+    "certify": Kind(listings.certificates, by_radius.runs, _flat_runs),
     "distances": Kind(listings.distances, by_radius.distances, _with_curves),
     "corruptions": Kind(listings.corruptions, listings.corruptions),
     "leaderboard": Kind(listings.leaderboard, by_radius.leaderboard),

@@ -13,6 +13,11 @@ Records = Sequence[Record]
 
 
 def between(records: Records) -> str:
+    if "sigma" in (first := records[0]):
+        return (
+            f" Every figure is that of the smoothed model, from {first['samples']:,} noisy draws an image, and an "
+            f"abstention counts as a mistake. Each certificate is wrong with a chance of at most {first['alpha']:g}."
+        )
     sentence = " On these images, the true robust accuracy lies between the certified figure and that of the attacks."
     return sentence * any("certified_accuracy" in record for record in records)
 
@@ -58,7 +63,7 @@ def trainings(records: Records) -> Iterator[Table]:
 
 
 def certificates(records: Records) -> Iterator[Table]:
-    headings = "defense", "threat", "dataset", "n", "clean %", "certified %", "robust %", "seconds"
+    headings = "defense", "threat", "dataset", "n", "clean %", "certified %", "robust %", "abstains %", "seconds"
     yield listing(f"Accuracy with 95% intervals.{between(records)}", headings, records)
 
 

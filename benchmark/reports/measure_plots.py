@@ -10,6 +10,7 @@ import numpy as np
 from rvbench.records.corruptions import MEAN
 from rvbench.records.distances import accuracy_curve, as_array
 from rvbench.records.schema import CertificateRecord, CorruptionRecord, DetectionRecord, DistanceRecord
+from rvbench.records.smoothing import proven_radii
 from rvbench.records.summaries import defense_label
 from rvbench.reports.labels import attacker_label, detector_label, scale, threat_label
 from rvbench.reports.plot_style import Bar, add_band, curve_axes, line_style, mark_radii, plain, plot_bars
@@ -20,8 +21,8 @@ def _percents(points: Sequence[Any], name: str) -> np.ndarray:
     return 100 * np.array([point[name] for point in points], float).T
 
 
-def plot_distances(records: Sequence[DistanceRecord], path: Path) -> None:
-    with curve_axes(path, scale(records[0]), f"radius ({records[0]['norm']})", "accuracy (%), 95% intervals") as axes:
+def plot_distances(records: Sequence[DistanceRecord], path: Path, figure: str = "accuracy") -> None:
+    with curve_axes(path, scale(records[0]), f"radius ({records[0]['norm']})", f"{figure} (%), 95% intervals") as axes:
         for index, record in enumerate(records):
             distances, style = as_array(record["distance"]), line_style(index)
             radii = np.unique([0, *distances[np.isfinite(distances)]])
@@ -30,6 +31,11 @@ def plot_distances(records: Sequence[DistanceRecord], path: Path) -> None:
             low, high = _percents(curve, "ci95")
             add_band(axes, radii, low, high, style, step="post")
         axes.locator_params(axis="x", nbins=5)  # more labels like 0.0025 would run into each other
+
+
+def plot_smoothed(records: Sequence[Any], path: Path) -> None:
+    by_model = {defense_label(record): record | {"distance": proven_radii(record)} for record in records}
+    plot_distances(list(by_model.values()), path, "certified")
 
 
 def plot_certificates(records: Sequence[CertificateRecord], path: Path) -> None:
