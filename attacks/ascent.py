@@ -26,11 +26,10 @@ Objective = Callable[[Tensor, Tensor], LossAndMargin]
 
 
 class Search(NamedTuple):
-    """Each row's best point and its margin, and its loss at the start and at its highest."""
+    """Each row's best point and its margin, and its highest loss."""
 
     point: Tensor
     margin: Tensor
-    first_loss: Tensor
     best_loss: Tensor
 
 
@@ -93,18 +92,16 @@ def search(
     momentum: float = 0.0,
     smoothing: float = 0.0,
     stop_above: float = 0.0,
-    drop_every: int = 1,
 ) -> Search:
     """Like `ascend`, but keeps each row's highest-margin point, and drops a row once its margin is above `stop_above`.
 
     `momentum` is the share of the previous move that is repeated, as in APGD. `smoothing` is the decay of a running
-    sum of gradients, which steadies noisy ones. Dropping rows waits for the device, so it is
-    done only after every `drop_every` steps.
+    sum of gradients, which steadies noisy ones.
     """
     threat, points, previous = ball.threat, start, start
     rows = torch.arange(len(start), device=start.device)
     best, best_margin = start.clone(), start.new_full((len(start),), -torch.inf)
-    first_loss, best_loss = best_margin.clone(), best_margin.clone()
+    best_loss = best_margin.clone()
     velocity = torch.zeros_like(start) if smoothing else start
 
     for step in range(len(step_sizes) + 1):
@@ -114,8 +111,6 @@ def search(
             with torch.no_grad():
                 current = objective(points, rows)
         loss, margins = current.loss.float(), current.margin.float()
-        if step == 0:
-            first_loss = loss
         best_loss[rows] = torch.fmax(best_loss[rows], loss)
         improved = margins > best_margin[rows]
         if len(rows) == len(start):
@@ -126,7 +121,7 @@ def search(
         if step == len(step_sizes):
             break
 
-        active = (~(best_margin[rows] > stop_above)).nonzero().flatten() if (step + 1) % drop_every == 0 else rows
+        active = (~(best_margin[rows] > stop_above)).nonzero().flatten()
         if not len(active):
             break
         if len(active) < len(rows):
@@ -140,7 +135,7 @@ def search(
         if momentum and step:
             moved = ball.project(moved.lerp_(2 * points - previous, momentum))
         previous, points = points, moved
-    return Search(best, best_margin, first_loss, best_loss)
+    return Search(best, best_margin, best_loss)
 
 
 def cosine_steps(steps: int, first: float, last: float = 0.0) -> list[float]:

@@ -20,6 +20,7 @@ class Attack(Method):
     shard_size: ClassVar[int] = 256  # images whose outcomes are seeded and stored together
     pooled: ClassVar[bool] = False  # true: is handed a whole shard, and splits it with `target.batches` itself
     knows_detector: ClassVar[bool] = False  # true: searches for points that a detector accepts
+    knows_goals: ClassVar[bool] = False  # true: follows `target.targeted` and `target.eight_bit` itself
     allows_for_rounding: ClassVar[bool] = False  # true: searches on until a margin is above `target.rounding`
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2")  # those that it works in; the runner refuses any other
 

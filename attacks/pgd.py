@@ -16,7 +16,7 @@ class PGD(Attack):
     norms = ("linf", "l2", "l1", "l0")
 
     steps: int = 20
-    step_size: float = 0.25  # as a fraction of eps; `sparse_search` says what it is in L1 and L0
+    step_size: float = 0.25  # as a fraction of eps; `Stepper` says what it is in L1 and L0
     random_start: bool = True
     draws: int = 10  # gradients averaged over a randomised model
 
@@ -27,7 +27,7 @@ class PGD(Attack):
         start = threat.random_point(x) if self.random_start else x
         objective = expected_loss(target, y, draws=self.draws)
         if NORMS[threat.norm].is_sparse:
-            return sparse_search(objective, threat, x, start, [self.step_size] * self.steps).point
+            return sparse_search(objective, threat, x, start, self.step_size, self.steps)
         return ascend(objective, threat.around(x), start, [self.step_size] * self.steps)
 
     def expected_passes(self, target: Target) -> int:

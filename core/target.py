@@ -23,6 +23,16 @@ class Ledger:
     non_finite: Tensor | bool = False  # stays on the device, so that counting never waits for it
     on_pass: Callable[[int], object] | None = None
 
+    @property
+    def passes(self) -> int:
+        return self.forward + self.backward
+
+    def enter(self, forward: int, backward: int, non_finite: Tensor | bool) -> None:
+        self.forward, self.backward = self.forward + forward, self.backward + backward
+        self.non_finite = self.non_finite | non_finite
+        if self.on_pass:
+            self.on_pass(forward)
+
 
 @dataclass
 class Target:
@@ -39,6 +49,9 @@ class Target:
     rounding: float = 0.0  # how far a margin may be from the judge's, while float32 runs on the tensor cores
     masked: bool = False  # the model rules classes out with -inf, which attacks get as a low number
     company: Tensor | None = None  # clean images that fill up a smaller batch, for a model that uses its statistics
+    pool: int = 0  # how many images are measured together, among them those that need no attack
+    targeted: bool = False  # the labels are the classes to reach; only for an attack that `knows_goals`
+    eight_bit: bool = False  # only points that 8 bits can hold count; likewise
 
     def __call__(self, x: Tensor) -> Tensor:
         """Logits (B, K) of one forward pass."""
@@ -80,10 +93,7 @@ class Target:
         """Enter `output`, which took `passes` forward passes of each image in `x`, in the ledger."""
         ledger, images = self.ledger, passes * len(x)
         output = unmasked(output) if self.masked else output
-        ledger.forward += images
-        ledger.non_finite = ledger.non_finite | (~output.isfinite().all() & x.sum().isfinite())
-        if ledger.on_pass:
-            ledger.on_pass(images)
+        ledger.enter(images, 0, ~output.isfinite().all() & x.sum().isfinite())
 
         def count_backward(_: Tensor) -> None:
             ledger.backward += images
@@ -92,10 +102,13 @@ class Target:
             output.register_hook(count_backward)
         return output
 
+    def rows(self, draws: int = 1) -> int:
+        """How many rows fit in memory with `draws` passes each."""
+        return self.batch_size if draws == 1 or not self.randomized else max(1, 4 * self.batch_size // max(4, draws))
+
     def batches(self, count: int, draws: int = 1) -> Iterator[slice]:
         """Even slices of `count` rows that fit in memory with `draws` passes each."""
-        size = self.batch_size if draws == 1 or not self.randomized else max(1, 4 * self.batch_size // max(4, draws))
-        parts = -(-count // size)
+        parts = -(-count // self.rows(draws))
         return (slice(count * part // parts, count * (part + 1) // parts) for part in range(parts))
 
     def warn(self, code: str, message: str) -> None:

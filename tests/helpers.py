@@ -45,6 +45,10 @@ def linear_problem(classes=10, n=64, shape=(1, 6, 6), seed=0):
     return model, x, model(x).argmax(1)
 
 
+def codes(findings):
+    return {finding.code for finding in findings}
+
+
 def cli(*arguments):
     """The command line in this process; the result has exit_code, stdout and stderr."""
     return CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)

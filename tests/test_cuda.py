@@ -10,6 +10,7 @@ from torch import nn
 import rvbench
 from helpers import cli_json, linear_problem
 from rvbench.core.devices import has_fast_bfloat16, pick_device
+from rvbench.core.graphs import cuda_graph
 from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
@@ -17,7 +18,6 @@ from rvbench.defenses import defenses
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.training import trainer as training
 from rvbench.defenses.training.data import Split
-from rvbench.defenses.training.replay import cuda_graph
 from rvbench.defenses.training.steps import Steps
 from rvbench.evaluation.judge import judge
 

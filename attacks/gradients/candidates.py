@@ -6,12 +6,15 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from rvbench.attacks.gradients.choices import Choices
 from rvbench.attacks.gradients.fast_copy import fast_copy
+from rvbench.attacks.gradients.goals import Outputs
 from rvbench.attacks.gradients.inside import by_image, inner_network, is_affine_in, training_copy
 from rvbench.attacks.gradients.repair import Repair
 from rvbench.attacks.gradients.safe_backward import Unfrozen
-from rvbench.attacks.gradients.views import INNER_LOGITS, Outputs, View, member_view, plain_view
+from rvbench.attacks.gradients.views import Kind, View, member_view, plain_view
 from rvbench.attacks.losses import margin
 from rvbench.core.devices import attempt
 from rvbench.core.model import Ensemble, Guarded, are_alike
@@ -49,7 +52,7 @@ def _views(target: Target, x: Tensor, y: Tensor) -> list[View]:
         gradient = _gradient(plain, probe, y)
     dies_at_edges = gradient is not None and _dies_at_edges(plain, probe, y, gradient)
     if dies_at_edges:
-        target.note("escalated", "The gradient dies on black or white pixels, so it was taken just inside [0, 1].")
+        target.note("inset", "The gradient dies on black or white pixels, so it was taken just inside [0, 1].")
         gradient = _gradient(_inset(plain), probe, y)
     adjust = _inset if dies_at_edges else lambda view: view
 
@@ -65,18 +68,39 @@ def _views(target: Target, x: Tensor, y: Tensor) -> list[View]:
                 is_mean = torch.allclose(outputs.logits[0], outputs.scores.mean(0), rtol=1e-4, atol=1e-4)
                 return views if is_mean else [*views, members]
     views += _repaired_views(fast, views[0], probe, y, gradient)
+    views += _choice_views(views[0], probe)
     if isinstance(model, Guarded):
         return views
 
     others = []
     if gradient is None:
         unfrozen = plain_view(replace(fast, model=Unfrozen(model)))
-        others.append(replace(unfrozen, description="a backward pass with the weights unfrozen", rebuild=None))
+        others.append(
+            replace(unfrozen, kind="repaired", description="a backward pass with the weights unfrozen", rebuild=None)
+        )
     if twin := attempt(partial(training_copy, fast, probe)):
         others.append(_surrogate_view(fast, twin.model, "the gradients of the model's training mode"))
     if network := attempt(partial(inner_network, fast, probe)):
         others.append(_inner_view(fast, network))
     return views + _with_new_gradients([adjust(view) for view in others], views, probe, y)
+
+
+def _choice_views(plain: View, probe: Tensor) -> list[View]:
+    def forward(points: Tensor, draws: int) -> Outputs:
+        # Without a gradient, nothing would tell which comparisons depend on the image.
+        with torch.enable_grad(), Choices(len(points)) as choices:
+            outputs = plain.forward(points if points.requires_grad else points.clone().requires_grad_(), draws)
+        outputs = choices.with_branches(outputs)
+        return outputs if points.requires_grad else Outputs(*tree_map_only(Tensor, Tensor.detach, tuple(outputs)))
+
+    def count() -> int:
+        with torch.enable_grad(), Choices(len(probe)) as choices:
+            plain.forward(probe.clone().requires_grad_(), 1)
+        return choices.count
+
+    return (
+        [View(forward, "choices", "every branch of the model's choices", error=plain.error)] if attempt(count) else []
+    )
 
 
 def _with_edge_pixels(x: Tensor) -> Tensor:
@@ -113,7 +137,7 @@ def _surrogate_view(target: Target, surrogate: Callable[[Tensor], Tensor], descr
         with torch.no_grad():
             return Outputs(scores, target.draws(points, draws))
 
-    return View(forward, description)
+    return View(forward, "surrogate", description)
 
 
 def _inner_view(target: Target, network: Callable[[Tensor], Tensor]) -> View:
@@ -123,7 +147,7 @@ def _inner_view(target: Target, network: Callable[[Tensor], Tensor]) -> View:
         scores = target.count(network(points.to(target.dtype, copy=True)), points)
         return Outputs(scores, scores.mean(0, keepdim=True))
 
-    return View(forward, "the network inside the model", votes=True, error=torch.inf)
+    return View(forward, "inner_network", "the network inside the model", votes=True, error=torch.inf)
 
 
 def _every_member_has_gradient(members: View, probe: Tensor) -> bool:
@@ -160,17 +184,39 @@ def _repaired_views(target: Target, plain: View, probe: Tensor, y: Tensor, gradi
         # Behind a detector, inner logits belong to its probes or noisy passes rather than to the decision.
         heads = None if isinstance(target.model, Guarded) else by_image(repair.heads, len(probe))
         if heads is not None and not any(is_affine_in(scores, each.detach()) for each in (heads[-1], heads.mean(0))):
-            views.append(repaired(INNER_LOGITS, heads=True))
+            order = attempt(partial(_class_order, target, plain, probe))
+            views.append(repaired("the logits inside the model", heads=True, order=order))
         break
     return views
 
 
-def _repaired_view(target: Target, plain: View, description: str, *, heads: bool, mend: bool, drop_nans: bool) -> View:
+@torch.no_grad()
+def _class_order(target: Target, plain: View, probe: Tensor) -> Tensor | None:
+    """For each class, the column of the inner logits that stands for it. Each column is made to win once."""
+    answers = []
+    for column in range(target.num_classes):
+        with seeded("class order"), Repair(probe[:1], target.num_classes, mend=False, boost=column):
+            answers.append(plain.forward(probe[:1], 1).logits.argmax())
+    order = torch.stack(answers).sort()
+    return order.indices if (order.values.diff() == 1).all() else None
+
+
+def _repaired_view(
+    target: Target,
+    plain: View,
+    description: str,
+    *,
+    heads: bool,
+    mend: bool,
+    drop_nans: bool,
+    order: Tensor | None = None,
+) -> View:
     def one_draw(points: Tensor) -> Outputs:
         with Repair(points, target.num_classes, mend=mend and points.requires_grad, drop_nans=drop_nans) as repair:
             outputs = plain.forward(points, 1)
         if (scores := by_image(repair.heads, len(points)) if heads else None) is None:
             return outputs
+        scores = scores if order is None else scores[..., order]
         # Where the inner logits make the model's own decision, they also tell how close it was.
         inner = scores.detach().mean(0, keepdim=True)
         agree = inner.argmax(-1, keepdim=True) == outputs.logits.argmax(-1, keepdim=True)
@@ -180,7 +226,8 @@ def _repaired_view(target: Target, plain: View, description: str, *, heads: bool
         passes = [one_draw(points) for _ in range(draws if target.randomized else 1)]
         return Outputs(*(None if parts[0] is None else torch.cat(parts) for parts in zip(*passes, strict=True)))  # type: ignore[arg-type]
 
-    return View(forward, description, heads and not target.randomized, plain.error)
+    kind: Kind = "inner_logits" if heads else "repaired"
+    return View(forward, kind, description, heads and not target.randomized, plain.error)
 
 
 def _scores_under(repair: Repair, view: View) -> Tensor:

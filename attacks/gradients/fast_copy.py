@@ -69,6 +69,12 @@ def drop_half_copies(target: Target) -> bool:
     return any(model is not None for model in copies.values())
 
 
+def drop_fast_copy(target: Target) -> bool:
+    """Likewise for the fast copy, of which those are copies in turn."""
+    copied, target.memo["fast_copy"] = target.memo.get("fast_copy", target.model), target.model
+    return drop_half_copies(target) | (copied is not target.model)
+
+
 def uncounted_logits(target: Target, probe: Tensor) -> Tensor:
     with seeded("fast copy"), torch.no_grad():
         return replace(target, ledger=Ledger())(probe)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rvbench.attacks.gradients.views import View, lead
+from rvbench.attacks.gradients.goals import lead
+from rvbench.attacks.gradients.views import View
 from rvbench.attacks.losses import rivals
 from rvbench.core.devices import attempt
 from rvbench.core.model import Guarded

@@ -16,16 +16,16 @@ from rvbench.core.devices import attempt
 
 _STAIRCASES = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn"}
 _CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
-_THRESHOLDS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}  # whether the result rises or falls with the first argument
+THRESHOLDS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}  # whether the result rises or falls with the first argument
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "int", "long", "short", "char", "byte", "dequantize"}
 _CASTS |= {"quantize_per_tensor", "dequantize_per_tensor"}
-_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "truediv", "clamp"}
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "truediv"}
 _AUGMENTED = {"__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ifloordiv__", "__imod__", "__ipow__"}
 _DENSE_LAYERS = {"linear", "matmul", "mm", "addmm", "einsum"}
 _DECISIONS = {"argmax", "max", "topk", "softmax", "log_softmax"}
 
 
-class _WithGradientOf(torch.autograd.Function):
+class WithGradientOf(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, stand_in: Tensor) -> Tensor:
         return value.clone()
@@ -43,7 +43,7 @@ def _is_tracked(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def _acts_on_original(name: str) -> bool:
+def acts_on_original(name: str) -> bool:
     """What is written to a copy would be lost."""
     return name.startswith(("__get", "__set")) or name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
 
@@ -51,8 +51,12 @@ def _acts_on_original(name: str) -> bool:
 class Repair(TorchFunctionMode):
     """Active for one pass over `x`. Afterwards `repairs` names what it did, and `heads` has the inner logits."""
 
-    def __init__(self, x: Tensor, classes: int, *, mend: bool = True, drop_nans: bool = False) -> None:
+    def __init__(
+        self, x: Tensor, classes: int, *, mend: bool = True, drop_nans: bool = False, boost: int | None = None
+    ) -> None:
+        """`boost` is a column of the inner logits that is made to win. That alone changes the model's answer."""
         super().__init__()
+        self.boost = boost
         self.x, self.classes, self.mend, self.drop_nans = x, classes, mend, drop_nans
         self.repairs: set[str] = set()
         self._dense: list[Tensor] = []
@@ -78,9 +82,9 @@ class Repair(TorchFunctionMode):
         if torch.is_inference_mode_enabled():
             self.repairs.add("inference_mode")
         with torch.inference_mode(False), torch.enable_grad():
-            if args and not _acts_on_original(name) and self._is_cut_off_image(args[0]):
+            if args and not acts_on_original(name) and self._is_cut_off_image(args[0]):
                 self.repairs.add("a step that cuts the gradient")
-                args = (_WithGradientOf.apply(args[0].clone(), self.x.to(args[0].dtype)), *args[1:])
+                args = (WithGradientOf.apply(args[0].clone(), self.x.to(args[0].dtype)), *args[1:])
             return self._noting_heads(name, args, self._call(name, func, args, kwargs))
 
     def _call(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
@@ -90,7 +94,7 @@ class Repair(TorchFunctionMode):
             self.repairs.add("a clamp" if stem in _CLAMPS else "rounding")
             value = func(args[0].detach().clone(), *args[1:], **kwargs)
             # A value that lies exactly on a clamp's bound can still move inwards.
-            value = _WithGradientOf.apply(value, args[0] * (value == args[0]) if stem in _CLAMPS else args[0])
+            value = WithGradientOf.apply(value, args[0] * (value == args[0]) if stem in _CLAMPS else args[0])
             return args[0].copy_(value) if name.endswith("_") else value
         if tracked and name == "detach" and args[0].shape == (len(self.x), self.classes):
             self.repairs.add("detached logits")
@@ -119,16 +123,16 @@ class Repair(TorchFunctionMode):
             return result
         is_int8 = result.is_quantized or is_quantized_operation(func)
         cause = (
-            "int8 layers" if is_int8 else causes[0] if causes else "thresholds" if name in _THRESHOLDS else "rounding"
+            "int8 layers" if is_int8 else causes[0] if causes else "thresholds" if name in THRESHOLDS else "rounding"
         )
         if result.is_quantized:
             value = result.dequantize()
-            twin = _WithGradientOf.apply(value, twin * ((twin - value).abs() <= result.q_scale()))  # not if saturated
+            twin = WithGradientOf.apply(value, twin * ((twin - value).abs() <= result.q_scale()))  # not if saturated
         if result.is_quantized or not result.is_floating_point():
             self._twins[id(result)] = result, twin, cause
             return result
         self.repairs.add(cause)
-        return _WithGradientOf.apply(result, twin.to(result.dtype))
+        return WithGradientOf.apply(result, twin.to(result.dtype))
 
     def _twin_of(
         self, name: str, func: Callable, args: tuple, kwargs: dict, result: Tensor, *, follows_twin: bool
@@ -137,9 +141,12 @@ class Repair(TorchFunctionMode):
         if is_quantized_operation(func):
             return in_floating_point(name, floats, kwargs)
         if name in _CASTS:
-            return floats[0]
-        if name in _THRESHOLDS:
-            distance = _THRESHOLDS[name] * (floats[0] - floats[1])
+            is_whole = not result.is_quantized and not result.is_floating_point()
+            return WithGradientOf.apply(result.to(floats[0].dtype), floats[0]) if is_whole else floats[0]
+        if name == "clamp" and follows_twin and not result.is_quantized:
+            return floats[0] * (result == args[0])  # a value on the bound can still move inwards
+        if name in THRESHOLDS:
+            distance = THRESHOLDS[name] * (floats[0] - floats[1])
             return torch.sigmoid(2 * distance / distance.detach().std().clamp_min(1e-30))
         if name == "where" and follows_twin:
             return floats[0] * floats[1] + (1 - floats[0]) * floats[2]
@@ -166,6 +173,10 @@ class Repair(TorchFunctionMode):
     def _noting_heads(self, name: str, args: tuple, result: Any) -> Any:
         if name in _DENSE_LAYERS and self._could_be_logits(result):
             self._dense.append(result.clone())
+            if self.boost is not None:
+                return result + 1e3 * (1 + result.abs().max()) * (
+                    torch.arange(self.classes, device=result.device) == self.boost
+                )
         elif name in _DECISIONS and args and self._could_be_logits(args[0]):
             self._decided_on.append(args[0].clone())
         return result

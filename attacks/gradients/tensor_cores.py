@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from rvbench.attacks.gradients.views import plain_view, rounding_error, slope_of, success_margin
+from rvbench.attacks.gradients.goals import Goal
+from rvbench.attacks.gradients.views import plain_view, rounding_error, slope_of
 from rvbench.core.devices import attempt, has_tf32
 from rvbench.core.precision import tensor_float32, true_float32
 from rvbench.core.seeds import seeded
@@ -45,7 +46,7 @@ def _rounding(target: Target, x: Tensor, y: Tensor, threat: Threat) -> float | N
     slopes = []
     for precision in (true_float32, tensor_float32):
         with precision(x.device):
-            slopes.append(attempt(lambda: slope_of(view, points, y[rows], 1.0)))
+            slopes.append(attempt(lambda: slope_of(view, Goal(), points, y[rows])))
     exact, rough = slopes
     return rounding_error(exact, rough, threat, _MOST_ERROR) if exact and rough else None
 
@@ -55,6 +56,6 @@ def _near_misses(target: Target, points: Tensor, y: Tensor, rounding: float) -> 
     """The rows that float32 finds short of success by no more than rounding."""
     view = plain_view(target)
     with true_float32(points.device):
-        parts = [success_margin(view.forward(points[part], 1), y[part], 1.0)[0] for part in target.batches(len(y))]
+        parts = [Goal().margin(view.forward(points[part], 1), y[part])[0] for part in target.batches(len(y))]
     margins = torch.cat(parts)
     return ((margins <= 0) & (margins > -rounding)).nonzero().flatten()

@@ -3,31 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rvbench.attacks.ascent import LossAndMargin, Objective, ascend, input_gradient
 from rvbench.attacks.gradients.fast_copy import half_copy, half_types
-from rvbench.attacks.losses import logit_of, margin, without_class
+from rvbench.attacks.gradients.goals import ANY_CLASS, Goal, Outputs
 from rvbench.core.devices import attempt
 from rvbench.core.model import Ensemble, Guarded
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
-ANY_CLASS = -1
-INNER_LOGITS = "the logits inside the model"
-MEMBERS = "each member's logits"
-
-
-class Outputs(NamedTuple):
-    """The search raises `scores` (D, B, K), from D draws or members. The `logits` and a detector's `alarm` decide."""
-
-    scores: Tensor
-    logits: Tensor
-    alarm: Tensor | None = None
+Kind = Literal["plain", "surrogate", "members", "repaired", "inner_logits", "inner_network", "choices", "estimates"]
 
 
 class Slope(NamedTuple):
@@ -39,30 +29,35 @@ class Slope(NamedTuple):
 class View:
     """One way to run a model for its gradients, such as through its surrogate or with rounding bypassed."""
 
-    forward: Callable[[Tensor, int], Outputs]
-    description: str = ""  # empty for the model as it is
+    forward: Callable[[Tensor, int], Outputs]  # from points and a number of draws
+    kind: Kind = "plain"
+    description: str = ""  # for the user; empty for the model as it is
     votes: bool = False  # its scores are those of members
     error: float = 0.0  # how far its margins may be from the real model's
     rebuild: Callable[[Target], "View"] | None = None  # makes the same view of a copy of the model
     tie: bool = False  # half of the votes will do, as where a tie goes to the lower class
 
-    def objective(self, y: Tensor, wanted: Tensor, unit: float, draws: int = 1) -> Objective:
+    def objective(self, goal: Goal, y: Tensor, wanted: Tensor | None = None, draws: int = 1) -> Objective:
+        classes = torch.full_like(y, ANY_CLASS) if wanted is None else wanted
+
         def objective(points: Tensor, rows: Tensor) -> LossAndMargin:
             outputs = self.forward(points, draws)
-            loss = self.loss(outputs, y[rows], wanted[rows], unit)
-            return LossAndMargin(loss, success_margin(outputs, y[rows], unit).detach().mean(0))
+            loss = self.lead(goal, outputs, y[rows], classes[rows])
+            return LossAndMargin(loss, goal.margin(outputs, y[rows]).detach().mean(0))
 
         return objective
 
-    def loss(self, outputs: Outputs, y: Tensor, wanted: Tensor, unit: float) -> Tensor:
-        """Rises with the lead of `wanted` over the label, and as a detector gets quieter. `unit` is a usual margin."""
-        leads = lead(outputs.scores, y, wanted)
-        if outputs.alarm is not None:
-            # A soft minimum works on whichever condition is further from being met.
-            leads = -unit / 4 * torch.logaddexp(-4 * leads / unit, 4 * outputs.alarm)
+    def lead(self, goal: Goal, outputs: Outputs, y: Tensor, wanted: Tensor) -> Tensor:
+        leads = goal.leads(outputs, y, wanted)
         if len(leads) == 1:
             return leads[0]
+        if outputs.barred is not None:
+            return leads.amax(0)
         return _majority_lead(leads, len(leads) // 2 + (not self.tie)) if self.votes else _reweighted_mean(leads)
+
+    def announce(self, target: Target) -> None:
+        if self.description:
+            target.note(self.kind, f"Searched on {self.description}.")
 
 
 def _reweighted_mean(leads: Tensor) -> Tensor:
@@ -80,18 +75,6 @@ def _majority_lead(leads: Tensor, needed: int) -> Tensor:
     # Members within a logit of each other share the effort, since a softmax makes little difference between them.
     weights = (-fixed / (0.15 * leads.detach().std(0)).clamp_min(1.0)).softmax(0)
     return fixed[-1] + (weights * (majority - fixed)).sum(0)
-
-
-def lead(scores: Tensor, y: Tensor, wanted: Tensor) -> Tensor:
-    best_rival = without_class(scores.detach(), y).argmax(-1)
-    return logit_of(scores, torch.where(wanted == ANY_CLASS, best_rival, wanted)) - logit_of(scores, y)
-
-
-def success_margin(outputs: Outputs, y: Tensor, unit: float) -> Tensor:
-    """A margin that is above 0 where the input is misclassified and accepted."""
-    margins = margin(outputs.logits, y)
-    margins = torch.where((margins == 0) & (outputs.logits.argmax(-1) != y), 0.01 * unit, margins)  # a tie that is won
-    return margins if outputs.alarm is None else torch.minimum(margins, -unit * outputs.alarm)
 
 
 def plain_view(target: Target, *, surrogate: bool = False) -> View:
@@ -119,14 +102,14 @@ def member_view(target: Target) -> View:
         decision = ensemble.combine(members.detach())
         return Outputs(members, (decision.clamp_min(1e-35).log() if target.probabilities else decision)[None])
 
-    return View(forward, MEMBERS, votes=True, rebuild=member_view)
+    return View(forward, "members", "each member's logits", votes=True, rebuild=member_view)
 
 
-def rank_views(views: list[View], real: View, x: Tensor, y: Tensor, threat: Threat, unit: float) -> list[View]:
+def rank_views(views: list[View], real: View, goal: Goal, x: Tensor, y: Tensor, threat: Threat) -> list[View]:
     """The views that have a gradient, ordered by how far a short attack through each moves the real model."""
-    any_class, trials = torch.full_like(y, ANY_CLASS), []
+    trials = []
     for view in views:
-        objective = view.objective(y, any_class, unit, draws=2)
+        objective = view.objective(goal, y, draws=2)
         # Away from the clean image, where a dead gradient is not an accident of flat backgrounds.
         found = attempt(partial(input_gradient, objective, threat.random_point(x)))
         live = found[0].flatten(1).any(1).float().mean().item() if found else 0.0
@@ -135,15 +118,16 @@ def rank_views(views: list[View], real: View, x: Tensor, y: Tensor, threat: Thre
         if live:
             points = ascend(objective, threat.around(x, exact=True), x, [1.0, 0.5, 0.25, 0.25])
             with torch.no_grad():
-                margins = success_margin(real.forward(points, 8), y, unit).mean(0)
-            effect = (margins > 0).float().mean().item() + (margins / unit).tanh().mean().item()
+                margins = goal.margin(real.forward(points, 8), y).mean(0)
+            effect = (margins > 0).float().mean().item() + (margins / goal.unit).tanh().mean().item()
             # A view that does not see the model's own answers has to do clearly better to come first.
             trials.append((live + effect - (0.1 if view.error else 0.0), view))
     # An ensemble's own margin stalls while a member is sure, so only the members tell which images are near.
-    return [view for _, view in sorted(trials, key=lambda trial: (trial[1].description != MEMBERS, -trial[0]))]
+    # Likewise, the branch that a model takes says little about the others.
+    return [view for _, view in sorted(trials, key=lambda trial: (trial[1].kind not in ("members", "choices"), -trial[0]))]
 
 
-def half_view(view: View, target: Target, x: Tensor, y: Tensor, threat: Threat, unit: float) -> View | None:
+def half_view(view: View, target: Target, goal: Goal, x: Tensor, y: Tensor, threat: Threat) -> View | None:
     """The view in 16 bits, if that is faster and the radius is not lost in its rounding."""
     if view.rebuild is None:
         return None
@@ -151,7 +135,7 @@ def half_view(view: View, target: Target, x: Tensor, y: Tensor, threat: Threat, 
         if (halved := half_copy(target, x, dtype)) is None:
             continue
         points, quick, non_finite = threat.random_point(x), view.rebuild(halved), target.ledger.non_finite
-        exact, rough = (attempt(partial(slope_of, each, points, y, unit)) for each in (view, quick))
+        exact, rough = (attempt(partial(slope_of, each, goal, points, y)) for each in (view, quick))
         target.ledger.non_finite = non_finite  # an overflow fails the trial, and nothing else
         if exact and rough and (error := rounding_error(exact, rough, threat, 0.25)) is not None:
             target.note("half_precision", f"Most gradients were taken in {str(dtype).removeprefix('torch.')}.")
@@ -159,10 +143,10 @@ def half_view(view: View, target: Target, x: Tensor, y: Tensor, threat: Threat, 
     return None
 
 
-def slope_of(view: View, points: Tensor, y: Tensor, unit: float) -> Slope:
+def slope_of(view: View, goal: Goal, points: Tensor, y: Tensor) -> Slope:
     """On the same draws every time, so that two precisions can be compared."""
     with seeded("slope"):
-        gradient, current = input_gradient(view.objective(y, torch.full_like(y, ANY_CLASS), unit), points)
+        gradient, current = input_gradient(view.objective(goal, y), points)
     return Slope(gradient, current.margin)
 
 

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from rvbench.attacks.gradients.boundary import Boundary
 from rvbench.attacks.minimal_distance.geometry import GEOMETRIES, TINY, dot, unit
-from rvbench.attacks.minimal_distance.objective import Objective
 from rvbench.core.norms import NORMS
 from rvbench.core.threat import per_image
 
@@ -19,6 +19,14 @@ class Nearest:
     def __init__(self, x: Tensor, y: Tensor, norm: str) -> None:
         self.x, self.y, self.norm = x, y, norm
         self.points, self.distances = x.clone(), x.new_full((len(x),), torch.inf)
+
+    def __getitem__(self, rows: Tensor) -> "Nearest":
+        part = Nearest(self.x[rows], self.y[rows], self.norm)
+        part.points, part.distances = self.points[rows], self.distances[rows]
+        return part
+
+    def __setitem__(self, rows: Tensor, part: "Nearest") -> None:
+        self.points[rows], self.distances = part.points, self.distances.index_put((rows,), part.distances)
 
     @property
     def found(self) -> Tensor:
@@ -36,7 +44,7 @@ class Nearest:
 
 
 def descend(
-    objective: Objective, nearest: Nearest, delta: Tensor, rival: Tensor | None, steps: int, first_rate: float
+    boundary: Boundary, nearest: Nearest, delta: Tensor, rival: Tensor | None, steps: int, first_rate: float
 ) -> Tensor:
     """Raise the margin on a sphere whose radius follows the boundary, and return the last move.
 
@@ -49,7 +57,7 @@ def descend(
         cosine = (1 + math.cos(math.pi * step / steps)) / 2
         rate = LAST_RATE + (first_rate - LAST_RATE) * cosine
         points = (x + delta).clamp_(0, 1)
-        fooled, score, gradient = objective.slope(points, nearest.y, rival)
+        fooled, score, gradient = boundary.slope(points, nearest.y, rival)
         length = nearest.offer(points, fooled)
         ever_fooled |= fooled
         most = 0.005 + 0.7 * rate  # the largest share by which the radius changes
@@ -65,7 +73,7 @@ def descend(
     return delta
 
 
-def bisect(objective: Objective, nearest: Nearest, lowest_share: float, rounds: int) -> None:
+def bisect(boundary: Boundary, nearest: Nearest, lowest_share: float, rounds: int) -> None:
     """Pull each point towards its image for as long as it still fools the model."""
     x, geometry = nearest.x, GEOMETRIES[nearest.norm](nearest.x)
     delta, high = nearest.points - x, torch.ones_like(nearest.distances)
@@ -73,6 +81,6 @@ def bisect(objective: Objective, nearest: Nearest, lowest_share: float, rounds: 
     for _ in range(rounds):
         middle = (low + high) / 2
         points = (x + geometry.shrunk(delta, middle)).clamp_(0, 1)
-        fooled = objective.fools(points, nearest.y)
+        fooled = boundary.fools(points, nearest.y)
         nearest.offer(points, fooled)
         low, high = low.where(fooled, middle), middle.where(fooled, high)

@@ -1,4 +1,4 @@
-"""Points that an image file can hold: every value is one of the 256 levels, and the point is still in its ball."""
+"""The goal of points that an image file can hold, for an attack that does not know it."""
 
 import math
 
@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from rvbench.attacks.ascent import cosine_steps
+from rvbench.attacks.gradients.boundary import Boundary
 from rvbench.attacks.gradients.safe_backward import gradient_errors
-from rvbench.attacks.minimal_distance.objective import Objective
+from rvbench.core.eight_bit import LEVELS, reachable, rounded
 from rvbench.core.errors import UserError
 from rvbench.core.norms import NORMS
 from rvbench.core.precision import true_float32
@@ -16,10 +17,7 @@ from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 from rvbench.data.images import Images
 
-LEVELS = 255
 STEPS, RANDOM_ROUNDINGS = 30, 20
-
-_POWERS = {"linf": 1, "l1": 1, "l2": 2}  # a distance in levels is a whole number once it is raised to this power
 
 
 def require_eight_bit(images: Images) -> None:
@@ -30,13 +28,6 @@ def require_eight_bit(images: Images) -> None:
                 "--8bit needs 8-bit images, but these have values between the 256 levels. Round them first, as "
                 "(x * 255).round() / 255 does."
             )
-
-
-def reachable(threat: Threat) -> Threat:
-    """The smallest ball that has the same 8-bit points. In Linf, 0.1 becomes 25/255."""
-    if threat.norm not in _POWERS:
-        return threat
-    return Threat(threat.norm, min(threat.eps, _budget(threat) ** (1 / _POWERS[threat.norm]) / LEVELS))
 
 
 def require_a_level(threat: Threat) -> None:
@@ -54,28 +45,6 @@ def report_radius(target: Target, threat: Threat) -> None:
         target.note("radius_rounded", message)
 
 
-def _budget(threat: Threat) -> int:
-    return math.floor((threat.eps * LEVELS) ** _POWERS[threat.norm] * (1 + 1e-9))
-
-
-def rounded(points: Tensor, x: Tensor, threat: Threat) -> Tensor:
-    """8-bit points in the ball, near `points`, which must be in its `reachable` part."""
-    delta = (points - x) * LEVELS
-    moves = delta.sign() * _shared_levels(delta.abs(), threat) if threat.norm in ("l1", "l2") else delta.round()
-    return x.where(moves == 0, ((x * LEVELS).round() + moves).clamp(0, LEVELS) / LEVELS)
-
-
-def _shared_levels(sizes: Tensor, threat: Threat) -> Tensor:
-    """Every move is rounded down, and those that gain most from it are rounded up for as long as the radius lasts."""
-    power, flat = _POWERS[threat.norm], sizes.flatten(1)
-    upper = (flat - 1e-3).ceil().long()
-    lower = (upper - 1).clamp(min=0)
-    order = (flat / (lower + 0.5) if power == 2 else flat - lower).argsort(dim=1, descending=True, stable=True)
-    spent = (lower**power).sum(1, keepdim=True) + (upper**power - lower**power).gather(1, order).cumsum(1)
-    fits = spent <= _budget(threat)
-    return upper.where(fits.scatter(1, order, fits), lower).view(sizes.shape).to(sizes)
-
-
 @torch.no_grad()
 def onto_grid(target: Target, points: Tensor, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
     """An attack's points in 8 bits. Where rounding undoes a success, the search goes on among the 8-bit points.
@@ -85,18 +54,18 @@ def onto_grid(target: Target, points: Tensor, x: Tensor, y: Tensor, threat: Thre
     result = rounded(points, x, threat)
     if target.randomized:
         return result
-    with true_float32(x.device), gradient_errors(ignored=target.gradient_fails):
+    with true_float32(x.device), gradient_errors(ignored=False):
         for part in target.batches(len(x)):
             logits, alarm = target.guarded(points[part])
-            objective = Objective.of(target, logits, alarm)
+            boundary = Boundary.of(target, x[part], y[part], threat)
             succeeded = (logits.argmax(1) != y[part]) & (alarm <= 0)
-            rows = (succeeded & ~objective.fools(result[part], y[part])).nonzero().flatten() + part.start
+            rows = (succeeded & ~boundary.fools(result[part], y[part])).nonzero().flatten() + part.start
             if len(rows):
-                result[rows] = _search_grid(objective, points[rows], x[rows], y[rows], threat)
+                result[rows] = _search_grid(boundary, points[rows], x[rows], y[rows], threat)
     return result
 
 
-def _search_grid(objective: Objective, start: Tensor, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
+def _search_grid(boundary: Boundary, start: Tensor, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
     """Gradients are taken at 8-bit points, and move an unrounded one, so that steps below one level add up."""
     ball, points = reachable(threat).around(x, exact=True), start
     best, found = rounded(start, x, threat), torch.zeros_like(y, dtype=torch.bool)
@@ -107,14 +76,14 @@ def _search_grid(objective: Objective, start: Tensor, x: Tensor, y: Tensor, thre
 
     # In L1 and L0 a direction has an L2 length of 1, which is as far as one value can move.
     unit = min(threat.eps, 1.0) if NORMS[threat.norm].is_sparse else threat.eps
-    for size in cosine_steps(STEPS, 0.25, 0.01) if objective.has_gradient(start, y) else ():
-        slope = objective.slope(candidates := rounded(points, x, threat), y, None)
+    for size in cosine_steps(STEPS, 0.25, 0.01) if boundary.source else ():
+        slope = boundary.slope(candidates := rounded(points, x, threat), y, None)
         if offer(candidates, slope.fooled):
             return best
         points = ball.project(points + size * unit * threat.direction(slope.gradient))
     for _ in range(RANDOM_ROUNDINGS):  # these need no gradient
         noise = (torch.rand_like(x) - 0.5) * (start != x) / LEVELS
         candidates = rounded(ball.project(start + noise), x, threat)
-        if offer(candidates, objective.fools(candidates, y)):
+        if offer(candidates, boundary.fools(candidates, y)):
             break
     return best

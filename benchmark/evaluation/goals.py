@@ -7,7 +7,7 @@ from rvbench.data.classes import is_class_number
 from rvbench.records.schema import Json
 
 RULES = ("least_likely", "random")
-GOAL_VERSION = 1  # raise it when the choice of classes, the view of the model or the search on the grid changes
+GOAL_VERSION = 2  # raise it when the choice of classes, the view of the model or the search on the grid changes
 
 
 @dataclass(frozen=True)

@@ -164,7 +164,10 @@ def clean_outcomes(
 
 def _points(shard: AttackShard, target: Target, x: Tensor, y: Tensor, wanted: Tensor | None) -> Tensor:
     name, threat = shard.attack_name, shard.threat
-    if wanted is not None:
+    if shard.attack.knows_goals:
+        target = replace(target, targeted=wanted is not None, eight_bit=shard.eight_bit)
+        y = y if wanted is None else wanted
+    elif wanted is not None:
         points = x.clone()
         for rows, shown, labels in two_class_problems(target, wanted):
             points[rows] = _points(shard, shown, x[rows], labels, None)
@@ -173,7 +176,7 @@ def _points(shard: AttackShard, target: Target, x: Tensor, y: Tensor, wanted: Te
         return propose(name, shard.attack, target, x, y, threat)
     report_radius(target, threat)
     points = propose(name, shard.attack, target, x, y, reachable(threat))
-    return check_proposal(name, onto_grid(target, points, x, y, threat), x, threat)
+    return points if target.eight_bit else check_proposal(name, onto_grid(target, points, x, y, threat), x, threat)
 
 
 def _within_budget(shard: AttackShard, target: Target, x: Tensor, y: Tensor) -> tuple[Tensor, list[int]]:
@@ -222,7 +225,7 @@ def _attack_and_judge(shard: AttackShard, ledger: Ledger) -> ShardResult:
     wanted = None if shard.wanted is None else shard.wanted[torch.from_numpy(standing)].to(shard.device)
     spent = np.zeros(len(shard.before), int)
     with seeded("attack", *shard.seed):
-        attacked = replace(shard.source or shard.target, ledger=ledger)
+        attacked = replace(shard.source or shard.target, ledger=ledger, pool=len(shard.images))
         if shard.target.company is None:
             if shard.queries and len(x):
                 points, spent[standing] = _within_budget(shard, attacked, x, y)

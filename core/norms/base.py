@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+Radius: TypeAlias = "float | Tensor"  # one number, or one for each image with the shape (B, 1, 1, 1)
 ROUNDING = 1e-6  # float32 spacing near 1 is 6e-8, and projecting takes a few operations
 
 
@@ -42,25 +43,21 @@ class Norm(ABC):
         """The step of length 1 that gains most along `gradient`."""
 
     @abstractmethod
-    def projection(self, x: Tensor, eps: float, exact: bool) -> Callable[[Tensor], Tensor]:
+    def projection(self, x: Tensor, eps: Radius, exact: bool) -> Callable[[Tensor], Tensor]:
         """A function that moves points to within `eps` of `x` and into [0, 1]. `Ball` explains `exact`."""
 
     @abstractmethod
-    def random_point(self, x: Tensor, eps: float) -> Tensor:
+    def random_point(self, x: Tensor, eps: Radius) -> Tensor:
         """A random start for an attack."""
 
-    def corner(self, x: Tensor, towards: Tensor, eps: float) -> Tensor:
+    def corner(self, x: Tensor, towards: Tensor, eps: Radius) -> Tensor:
         """The point that spends the whole radius in the direction `towards`, clipped to [0, 1]."""
         return (x + eps * self.direction(towards)).clamp_(0, 1)
 
     @abstractmethod
-    def window_proposal(self, x: Tensor, points: Tensor, window: tuple[slice, ...], eps: float) -> Tensor:
+    def window_proposal(self, x: Tensor, points: Tensor, window: tuple[slice, ...], eps: Radius) -> Tensor:
         """The next points for a random search to try: `points` with a random change in `window`."""
 
-    def probe_moves(self, x: Tensor, points: Tensor, eps: float) -> Tensor:
+    def probe_moves(self, points: Tensor, eps: float) -> Tensor:
         """How far to move each pixel for a finite difference. The move is wide enough to survive 8-bit rounding."""
-        return (1.0 - 2.0 * (points >= 0.5)) * min(0.5, max(2 * self.pixel_change(eps, x[0].numel()), 4 / 255))
-
-    def spsa_step(self, eps: float, size: int) -> float:
-        """How far to move all pixels at once, to either side, to measure the slope along a random direction."""
-        return self.pixel_change(eps, size)
+        return (1.0 - 2.0 * (points >= 0.5)) * min(0.5, max(2 * self.pixel_change(eps, points[0].numel()), 4 / 255))

@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from rvbench.core.norms.base import Radius
 from rvbench.core.norms.sparse import SparseNorm, room_towards
 
 if TYPE_CHECKING:
@@ -22,33 +23,38 @@ class L1(SparseNorm):
     def length(self, delta: Tensor) -> Tensor:
         return delta.abs().sum((1, 2, 3))
 
-    def projection(self, x: Tensor, eps: float, exact: bool) -> Callable[[Tensor], Tensor]:
+    def projection(self, x: Tensor, eps: Radius, exact: bool) -> Callable[[Tensor], Tensor]:
         """It is always exact, because clipping afterwards would waste much of the radius (Croce and Hein, 2021)."""
 
         def project(points: Tensor) -> Tensor:
             delta = points - x
-            moves = _shrunk(delta.abs().flatten(1), room_towards(x, delta).flatten(1), eps)
+            moves = _shrunk(delta.abs().flatten(1), room_towards(x, delta).flatten(1), _by_row(eps))
             return x.addcmul(delta.sign(), moves.view(x.shape)).clamp_(0, 1)
 
         return project
 
-    def random_point(self, x: Tensor, eps: float) -> Tensor:
+    def random_point(self, x: Tensor, eps: Radius) -> Tensor:
         return self.projection(x, eps, True)(x.detach().clone().normal_().add_(x))
 
-    def corner(self, x: Tensor, towards: Tensor, eps: float) -> Tensor:
+    def corner(self, x: Tensor, towards: Tensor, eps: Radius) -> Tensor:
         """The values with the steepest slopes use up all their room, one after another, until the radius is spent."""
         room = room_towards(x, towards).flatten(1)
         slopes = towards.abs().flatten(1) * (room > 0)
         # Sorting costs more than a small model's pass, and the steepest few nearly always have room enough.
-        order = slopes.topk(min(int(8 * eps) + 16, slopes.shape[1])).indices
-        if ((room.gather(1, order).sum(1) < eps) & (slopes.gather(1, order[:, -1:])[:, 0] > 0)).any():
+        eps, few = _by_row(eps), 8 * int(eps if isinstance(eps, float | int) else eps.max()) + 24
+        order = slopes.topk(min(few, slopes.shape[1])).indices
+        if ((room.gather(1, order).sum(1, keepdim=True) < eps) & (slopes.gather(1, order[:, -1:]) > 0)).any():
             order = slopes.argsort(dim=1, descending=True)
         ranked = room.gather(1, order).double()
         moves = (eps - ranked.cumsum(1) + ranked).clamp_(min=0).minimum(ranked).to(x)
         return x.addcmul(towards.sign(), room.zero_().scatter_(1, order, moves).view(x.shape)).clamp_(0, 1)
 
 
-def _shrunk(wanted: Tensor, room: Tensor, eps: float) -> Tensor:
+def _by_row(eps: Radius) -> Radius:
+    return eps if isinstance(eps, float | int) else eps.flatten(1)
+
+
+def _shrunk(wanted: Tensor, room: Tensor, eps: Radius) -> Tensor:
     """Lower each row's moves by the least common amount after which, cut to their room, they sum to at most `eps`."""
 
     def moves(amount: Tensor) -> Tensor:

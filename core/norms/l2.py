@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from rvbench.core.norms.base import Norm
+from rvbench.core.norms.base import Norm, Radius
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,7 +33,7 @@ class L2(Norm):
         scaled = gradient / gradient.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-37)
         return scaled / self.length(scaled).view(-1, 1, 1, 1).clamp_min(_TINY)
 
-    def projection(self, x: Tensor, eps: float, exact: bool) -> Callable[[Tensor], Tensor]:
+    def projection(self, x: Tensor, eps: Radius, exact: bool) -> Callable[[Tensor], Tensor]:
         def project(points: Tensor) -> Tensor:
             delta = points - x
             scale = (eps / self.length(delta).view(-1, 1, 1, 1).clamp_min(_TINY)).clamp_(max=1)
@@ -49,13 +49,13 @@ class L2(Norm):
 
         return project
 
-    def random_point(self, x: Tensor, eps: float) -> Tensor:
+    def random_point(self, x: Tensor, eps: Radius) -> Tensor:
         """The direction is uniform, and so is the distance."""
         distance = eps * x.new_empty(len(x), 1, 1, 1).float().uniform_()
         return (x + distance * self.direction(x.detach().clone().normal_())).clamp_(0, 1)
 
-    def window_proposal(self, x: Tensor, points: Tensor, window: tuple[slice, ...], eps: float) -> Tensor:
+    def window_proposal(self, x: Tensor, points: Tensor, window: tuple[slice, ...], eps: Radius) -> Tensor:
         """Each channel of the window is shifted at random, and the whole perturbation is scaled back to the radius."""
         delta = points - x
-        delta[window] += 2 * self.pixel_change(eps, x[0].numel()) * delta[:, :, :1, :1].clone().normal_()
+        delta[window] += 2 * (eps / x[0].numel() ** 0.5) * delta[:, :, :1, :1].clone().normal_()
         return self.corner(x, delta, eps)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rvbench.core.errors import UserError
-from rvbench.core.norms.base import ROUNDING, Norm
+from rvbench.core.norms.base import ROUNDING, Norm, Radius
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,14 +37,16 @@ class Linf(Norm):
     def direction(self, gradient: Tensor) -> Tensor:
         return gradient.sign()
 
-    def projection(self, x: Tensor, eps: float, exact: bool) -> Callable[[Tensor], Tensor]:
+    def projection(self, x: Tensor, eps: Radius, exact: bool) -> Callable[[Tensor], Tensor]:
         low, high = _bounds(x, eps)
         return lambda points: points.clamp(low, high)
 
-    def random_point(self, x: Tensor, eps: float) -> Tensor:
-        return x.detach().clone().uniform_(-eps, eps).add_(x).clamp_(0, 1)
+    def random_point(self, x: Tensor, eps: Radius) -> Tensor:
+        noise = x.detach().clone()
+        noise = noise.uniform_(-eps, eps) if isinstance(eps, float | int) else noise.uniform_(-1, 1).mul_(eps)
+        return noise.add_(x).clamp_(0, 1)
 
-    def window_proposal(self, x: Tensor, points: Tensor, window: tuple[slice, ...], eps: float) -> Tensor:
+    def window_proposal(self, x: Tensor, points: Tensor, window: tuple[slice, ...], eps: Radius) -> Tensor:
         """Each channel of the window goes to one of its bounds, most likely the one that it is further from."""
         (low, high), channels = _bounds(x[window], eps), x.shape[1]
         share_high = (points[window] - low).mean((2, 3), keepdim=True) / (high - low).mean((2, 3), keepdim=True)
@@ -57,13 +59,6 @@ class Linf(Norm):
         proposal[window] = high.where(raised, low)
         return proposal
 
-    def probe_moves(self, x: Tensor, points: Tensor, eps: float) -> Tensor:
-        low, high = _bounds(x, eps)
-        return high.where(high - points > points - low, low) - points
 
-    def spsa_step(self, eps: float, size: int) -> float:
-        return eps / 2
-
-
-def _bounds(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _bounds(x: Tensor, eps: Radius) -> tuple[Tensor, Tensor]:
     return (x - eps).clamp_(min=0), (x + eps).clamp_(max=1)

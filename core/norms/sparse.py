@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from typing import TYPE_CHECKING
 
-from rvbench.core.norms.base import Norm
+from rvbench.core.norms.base import Norm, Radius
 from rvbench.core.norms.l2 import L2
 
 if TYPE_CHECKING:
@@ -27,14 +27,19 @@ class SparseNorm(Norm):
         return L2().direction(gradient)
 
     @abstractmethod
-    def corner(self, x: Tensor, towards: Tensor, eps: float) -> Tensor:
+    def corner(self, x: Tensor, towards: Tensor, eps: Radius) -> Tensor:
         """The point of the ball and [0, 1] that gains most along `towards`."""
 
-    def window_proposal(self, x: Tensor, points: Tensor, window: tuple[slice, ...], eps: float) -> Tensor:
+    def window_proposal(self, x: Tensor, points: Tensor, window: tuple[slice, ...], eps: Radius) -> Tensor:
         """Random pixels of the window go to 0 or 1, in place of random earlier changes (after Croce et al., 2022)."""
         inside = points[window]
         lots = inside[:, :1].clone().uniform_()
-        count = min(max(1, round(eps * inside[0].numel() / x[0].numel())), lots[0].numel())
+        count = min(
+            max(
+                1, round(float(eps if isinstance(eps, float | int) else eps.mean()) * inside[0].numel() / x[0].numel())
+            ),
+            lots[0].numel(),
+        )
         chosen = lots >= lots.flatten(1).topk(count).values[:, -1, None, None, None]
         # A value is likelier to go to the end that it is further from.
         signs = (inside.clone().uniform_() - inside).sign()
@@ -42,11 +47,8 @@ class SparseNorm(Norm):
         towards[window] = (1e3 * signs * inside.clone().uniform_(1, 2)).where(chosen, towards[window])
         return self.corner(x, towards, eps)
 
-    def probe_moves(self, x: Tensor, points: Tensor, eps: float) -> Tensor:
+    def probe_moves(self, points: Tensor, eps: float) -> Tensor:
         return (points < 0.5).to(points) - points
-
-    def spsa_step(self, eps: float, size: int) -> float:
-        return 8 / 255
 
 
 def room_towards(x: Tensor, towards: Tensor) -> Tensor:

@@ -3,8 +3,6 @@
 A step of a small network is hundreds of kernels that each take less time to run than to launch.
 """
 
-import gc
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -13,8 +11,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from rvbench.core.graphs import Recorder
+
 Logged = dict[str, Tensor]  # scalars by name
-Recorder = Callable[[Callable[[], None]], Callable[[], None]]  # from some work to what repeats it
 Result = TypeVar("Result", bound=Sequence[Tensor])
 
 
@@ -27,22 +26,6 @@ def own_stream(device: torch.device) -> Iterator[None]:
             yield
     finally:
         torch.cuda.synchronize(device)
-
-
-def cuda_graph(work: Callable[[], None]) -> Callable[[], None]:
-    """The kernels that `work` launches, which are not run now."""
-    graph, mode = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
-    stream = torch.cuda.current_stream()
-    gc.collect()  # a dead autograd graph would keep its nodes, and with them the streams of an earlier step
-    with torch.cuda.graph(graph, stream=None if stream == torch.cuda.default_stream() else stream):
-        # torch must refuse a wait before CUDA sees it, since a capture that CUDA aborts leaves torch unusable.
-        with warnings.catch_warnings(action="ignore"):  # that the switch is a prototype
-            torch.cuda.set_sync_debug_mode("error")
-        try:
-            work()
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-    return graph.replay
 
 
 class ReplayedStep:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from rvbench.core.graphs import Recorder
 from rvbench.core.progress import say
-from rvbench.defenses.training.replay import Logged, Recorder, ReplayedStep, recordable
+from rvbench.defenses.training.replay import Logged, ReplayedStep, recordable
 from rvbench.defenses.training.stage import Batch, Stage
 
 if TYPE_CHECKING:

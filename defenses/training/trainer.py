@@ -17,6 +17,7 @@ from tqdm import tqdm
 from rvbench.core.devices import has_fast_bfloat16
 from rvbench.core.distributed import alone, averaged, from_first, processes, rank
 from rvbench.core.errors import UserError
+from rvbench.core.graphs import cuda_graph
 from rvbench.core.precision import cudnn_planning
 from rvbench.core.progress import progress_bar, say
 from rvbench.core.seeds import seeded
@@ -30,7 +31,7 @@ from rvbench.defenses.training.compilation import compiled_blocks
 from rvbench.defenses.training.data import Split, augment, hold_out
 from rvbench.defenses.training.held_out import HeldOut
 from rvbench.defenses.training.parallel import divided, require_divisible
-from rvbench.defenses.training.replay import cuda_graph, own_stream
+from rvbench.defenses.training.replay import own_stream
 from rvbench.defenses.training.stage import Batch, Stage, TrainingContext
 from rvbench.defenses.training.steps import WARM_UP, Steps
 from rvbench.defenses.warm_start import WarmStart

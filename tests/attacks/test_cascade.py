@@ -7,9 +7,9 @@ from masking import MASKS, Noisy, Wrapped
 from torch import nn
 
 import rvbench
-from helpers import Linear, linear_problem
-from rvbench.attacks.cascade.state import SearchState
+from helpers import Linear, codes, linear_problem
 from rvbench.attacks.gradients.fast_copy import fast_copy
+from rvbench.attacks.gradients.goals import Goal
 from rvbench.attacks.gradients.repair import Repair
 from rvbench.attacks.gradients.views import half_view, plain_view
 from rvbench.core.fingerprint import tensor_digest
@@ -57,9 +57,9 @@ def test_sees_through_masked_gradients(mask):
     assert 5 < exact.sum() < 40
     result = rvbench.evaluate(Wrapped(model, MASKS[mask]), (x, y), eps=4 / 255)
     assert torch.equal(result.robust, exact)
-    estimated = any("estimated" in note.message for note in result.notes)
+    estimated = "estimates" in codes(result.notes)
     assert estimated == (mask in ("reversed gradient", "no derivative", "outside torch"))
-    assert estimated == ("weak_search" in [warning.code for warning in result.warnings])
+    assert estimated == ("weak_search" in codes(result.warnings))
 
 
 @pytest.mark.parametrize("mask", ["no_grad", "saturated softmax", "NaN gradients", "outside torch"])
@@ -80,7 +80,7 @@ def test_noise_without_any_gradient_gets_close_and_a_warning():
     linear, x, y = linear_problem(2, n=64)
     result = rvbench.evaluate(Noisy(Wrapped(linear, MASKS["outside torch"]), 0.03), (x, y), eps=0.02)
     assert -0.025 < result.robust_accuracy - Noisy(linear, 0.03).exact_accuracy(x, y, 0.02) < 0.05
-    assert any("a weak one" in warning.message for warning in result.warnings)
+    assert "weak_search" in codes(result.warnings)
 
 
 class Lock(nn.Module):
@@ -192,12 +192,12 @@ def test_searching_in_bfloat16_is_still_exact(bfloat16_pays):
 
 def test_bfloat16_is_not_used_where_its_rounding_hides_the_radius(bfloat16_pays):
     model, x, y = linear_problem(n=24)
-    assert half_view(plain_view(Target(model)), Target(model), x, y, Threat("linf", 0.001), 1.0) is None
+    assert half_view(plain_view(Target(model)), Target(model), Goal(), x, y, Threat("linf", 0.001)) is None
 
 
 def test_a_success_in_bfloat16_counts_only_if_the_real_model_agrees(bfloat16_pays):
-    model, x, y = linear_problem(n=24)
-    target, threat = Target(model), Threat("linf", 0.03)
-    state, view = SearchState(target, x, y, threat), half_view(plain_view(target), target, x, y, threat, 1.0)
-    margins = state.checked(torch.arange(24), x, torch.full((24,), view.error / 2), view)
-    assert view.error / 2 > state.stop_above and (margins < 0).all()
+    model, x, y = linear_problem(2, n=400)
+    x, y = x[y == 0], y[y == 0]
+    flattering = Wrapped(model, lambda m, x: m(x) + (x.dtype == torch.bfloat16) * x.new_tensor([0, 0.05]))
+    result = rvbench.evaluate(flattering, (x, y), eps=0.03)
+    assert "half_precision" in codes(result.notes) and torch.equal(result.robust, model.exactly_robust(x, y, 0.03))

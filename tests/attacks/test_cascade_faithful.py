@@ -104,10 +104,10 @@ def test_exact_where_a_copy_or_a_view_could_go_wrong(name):
     assert torch.equal(attacked(SAME_DECISIONS[name]())[0].robust, EXACT)
 
 
-def test_a_copy_that_answers_otherwise_is_found_out(monkeypatch):
+def test_a_copy_that_answers_otherwise_is_given_up(monkeypatch):
     monkeypatch.setattr("rvbench.attacks.gradients.fast_copy.are_same_answers", lambda *_: True)
     result, codes = attacked(Skip())
-    assert result.robust.sum() > EXACT.sum() and "weak_search" in codes
+    assert torch.equal(result.robust, EXACT) and not codes
 
 
 def test_a_model_that_overflows_only_in_bfloat16_is_searched_in_float32(monkeypatch):
@@ -158,7 +158,7 @@ def test_a_part_outside_torch_is_searched_by_scores():
 
 def test_a_part_outside_torch_is_reported_on_a_random_model():
     model, x = TwoParts((1, 6, 6), 2), X[:4]
-    assert "no_gradients" in attacked(Noisy(model, 0.05), x, model(x).argmax(1))[1]
+    assert "weak_search" in attacked(Noisy(model, 0.05), x, model(x).argmax(1))[1]
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -10,19 +10,15 @@ from torch.ao import quantization
 from torch.nn import functional
 
 import rvbench
-from helpers import Linear, linear_problem
-from rvbench.attacks.adaptive.mora import MORA
-from rvbench.attacks.cascade.pairs import Pairs, Runs
-from rvbench.attacks.cascade.state import SearchState
+from helpers import Linear, codes, linear_problem
 from rvbench.attacks.gradients.candidates import candidate_views
 from rvbench.attacks.gradients.repair import Repair
-from rvbench.attacks.gradients.views import member_view
 from rvbench.core.target import Target
-from rvbench.core.threat import Threat
 
 
-def said(result, words):
-    return any(words in finding.message for finding in (*result.notes, *result.warnings))
+def used(result):
+    """The kinds of view that the search went through."""
+    return codes(result.notes) - {"settling"}
 
 
 CLAMPS = {
@@ -42,8 +38,8 @@ def test_exact_where_the_gradient_dies_on_black_and_white_pixels(clamp):
     assert torch.equal(result.robust, model.exactly_robust(x, y, 12 / 255))
     (gradient,) = torch.autograd.grad(CLAMPS[clamp](model, 1 * x.requires_grad_())[:, 0].sum(), x)
     # Older releases of torch let the gradient through a clamp's own bounds.
-    assert (said(result, "black or white") or said(result, "a clamp")) == (not gradient.all())
-    assert not said(result, "estimated")
+    assert bool(used(result) & {"inset", "repaired"}) == (not gradient.all())
+    assert "estimates" not in used(result)
 
 
 def test_an_ordinary_network_has_one_view():
@@ -101,11 +97,9 @@ def test_splits_a_vote_between_two_wrong_classes():
 
         return Wrapped(nn.Identity(), logits)
 
-    target = Target(Voting(map(member, range(3))), num_classes=3)
-    state = SearchState(target, torch.full((8, 1, 6, 6), 0.5), torch.zeros(8, dtype=torch.long), Threat("linf", 0.05))
-    pairs = Pairs(state, member_view(target))
-    pairs.run([Runs(pairs.columns(state.active(), 0), pairs.from_clean)], [1.0])
-    assert not state.is_active.any()
+    data = torch.full((8, 1, 6, 6), 0.5), torch.zeros(8, dtype=torch.long)
+    result = rvbench.evaluate(Voting(map(member, range(3))), data, eps=0.05)
+    assert (result.clean_accuracy, result.robust_accuracy) == (1, 0)
 
 
 class Residual(nn.Module):
@@ -149,7 +143,7 @@ def test_an_int8_linear_model_is_no_more_robust_than_its_rounding_allows(kind):
     network = nn.Sequential(nn.Flatten(), nn.Linear(36, 10))
     network[1].weight.data, network[1].bias.data = linear.weight.data, -0.5 * linear.weight.data.sum(1)
     result = rvbench.evaluate(quantized(network, kind, x), (x, y), eps=0.02)
-    assert said(result, "int8 layers")
+    assert "repaired" in used(result)
     assert result.robust.any() and not (result.robust & ~linear.exactly_robust(x, y, 0.017)).any()
 
 
@@ -168,7 +162,7 @@ def test_finds_a_gradient_that_exists_only_in_training_mode():
     model = nn.Sequential(nn.Flatten(), nn.Dropout(), Staircase(), nn.BatchNorm1d(36, eps=1e-12), linear).eval()
     result = rvbench.evaluate(model, (x, y), eps=4 / 255)
     assert torch.equal(result.robust, linear.exactly_robust(x, y, 4 / 255))
-    assert said(result, "training mode") and not said(result, "estimated")
+    assert "surrogate" in used(result) and "estimates" not in used(result)
     assert not any(module.training for module in model.modules()) and not model[3].running_mean.any()
 
 
@@ -186,7 +180,7 @@ def test_exact_behind_a_threshold_inside_the_network(step):
     y = model(x).argmax(1)
     worst = x + 0.03 * (linear.weight[1 - y] - linear.weight[y]).sign().view_as(x)
     result = rvbench.evaluate(model, (x, y), eps=0.03)
-    assert torch.equal(result.robust, model(worst).argmax(1) == y) and not said(result, "estimated")
+    assert torch.equal(result.robust, model(worst).argmax(1) == y) and "estimates" not in used(result)
 
 
 def noisy_copies(x):
@@ -215,7 +209,7 @@ def test_sees_through_votes_over_noisy_copies(layout):
     model = Wrapped(linear, lambda m, x: functional.one_hot(VOTES[layout](m, x), 2).float().mean(0))
     model.randomized = True
     result = rvbench.evaluate(model, (x, y), eps=0.03)
-    assert said(result, "logits inside") and not said(result, "estimated")
+    assert "inner_logits" in used(result) and "estimates" not in used(result)
     assert result.robust_accuracy == pytest.approx(mean_accuracy(model, worst_points(linear, x, y, 0.03), y), abs=0.02)
 
 
@@ -240,7 +234,7 @@ def test_a_backward_that_needs_unfrozen_weights_gets_them(attack):
     linear, x, y = linear_problem(2, n=24)
     model = Wrapped(linear.requires_grad_(False), lambda m, x: Recomputed.apply(m, x, *m.parameters()))
     result = rvbench.evaluate(model, (x, y), attack, 0.03)
-    assert torch.equal(result.robust, linear.exactly_robust(x, y, 0.03)) and not said(result, "estimated")
+    assert torch.equal(result.robust, linear.exactly_robust(x, y, 0.03)) and "estimates" not in used(result)
     assert not linear.weight.requires_grad
 
 
@@ -299,15 +293,5 @@ def test_searches_on_the_network_behind_a_purifier_with_a_misleading_gradient():
         return model(x + 0.002 * chaos)
 
     result = rvbench.evaluate(Noisy(Wrapped(linear, purified), 0.03), (x, y), eps=0.02)
-    assert said(result, "network inside")
+    assert "inner_network" in used(result)
     assert result.robust_accuracy == pytest.approx(Noisy(linear, 0.03).exact_accuracy(x, y, 0.02), abs=0.02)
-
-
-@pytest.mark.parametrize("depth", [2, 12])
-def test_only_an_ensemble_of_deep_members_also_faces_mora(depth, monkeypatch):
-    attacked = []
-    monkeypatch.setattr(MORA, "__call__", lambda self, target, x, y, threat: attacked.append(len(x)) or x)
-    members = [nn.Sequential(*(nn.ReLU() for _ in range(depth)), Linear(3, seed=seed)) for seed in range(2)]
-    model, (_, x, _) = rvbench.Ensemble(members), linear_problem(n=8)
-    result = rvbench.evaluate(model, (x, model(x).argmax(1)), eps=1e-4)
-    assert result.robust.all() and attacked == [8] * (depth == 12)

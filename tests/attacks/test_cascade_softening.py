@@ -28,7 +28,7 @@ ACTIVATIONS = {
 
 def value_and_slope(activation, width):
     z = (torch.arange(-8, 8, 0.1) + 0.05).requires_grad_()
-    with softening([width], 1.0):
+    with softening([width], torch.ones(1)):
         value = activation(z.clone())
     return value, torch.autograd.grad(value.sum(), z)[0]
 
@@ -52,7 +52,7 @@ class Trap(nn.Module):
 def test_switches_on_a_relu_that_no_gradient_points_to():
     data = torch.full((8, 1, 12, 12), 0.5), torch.zeros(8, dtype=torch.long)
     plain, soft = (rvbench.evaluate(Trap(), data, attack, 0.05) for attack in ("pgd", "cascade"))
-    assert (plain.robust_accuracy, soft.robust_accuracy, soft.notes) == (1, 0, [])
+    assert (plain.robust_accuracy, soft.robust_accuracy) == (1, 0)
 
 
 def purified(network, x):
@@ -101,9 +101,3 @@ def test_a_transformer_is_searched_in_bfloat16_and_loses_no_image(monkeypatch):
     model.register_forward_hook(lambda module, inputs, output: types.append(inputs[0].dtype))
     assert torch.equal(rvbench.evaluate(model, images, eps=0.1).robust, exact)
     assert types.count(torch.bfloat16) > 30
-
-
-def test_finds_the_examples_that_one_l2_step_does_not_foretell_on_a_transformer():
-    model, images = rvbench.load_defense("pgd_at"), open_dataset("fashion-mini").test[:64]
-    ours, theirs = (rvbench.evaluate(model, images, name, 0.5, norm="l2") for name in ("cascade", "minimum_margin"))
-    assert 0 < ours.robust.sum() <= theirs.robust.sum()

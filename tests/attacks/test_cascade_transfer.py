@@ -1,12 +1,14 @@
 """Weak spots that gradients within the ball rarely find. One that is found must be tried on all the other images."""
 
+import json
+
 import pytest
 import torch
 from masking import Noisy
 from torch import nn
 
 import rvbench
-from helpers import linear_problem
+from helpers import ROOT, linear_problem
 from rvbench.core.seeds import seeded
 from rvbench.data import open_dataset
 
@@ -41,8 +43,7 @@ def problem():
 @pytest.mark.parametrize("norm", RADII)
 def test_a_weak_spot_that_two_images_show_is_found_on_all(norm, is_random):
     model, images = problem()
-    attack = rvbench.get_attack("cascade")(effort="thorough" if norm == "linf" else "standard")
-    result = rvbench.evaluate(Noisy(model, 1e-3) if is_random else model, images, attack, RADII[norm], norm=norm)
+    result = rvbench.evaluate(Noisy(model, 1e-3) if is_random else model, images, eps=RADII[norm], norm=norm)
     assert (result.clean_accuracy, result.robust_accuracy) == (1, 0)
     assert "weak_search" not in [warning.code for warning in result.warnings]  # no image is left to doubt
 
@@ -54,13 +55,14 @@ def test_the_noise_of_a_random_model_is_not_taken_for_a_weak_spot(norm, eps):
     assert 0.2 < result.robust_accuracy < 0.9 and [warning.code for warning in result.warnings] == ["randomized"]
 
 
-def test_on_a_transformer_in_l2_it_leaves_fewer_than_autoattack_and_warns():
-    model, images = rvbench.load_defense("pgd_at"), open_dataset("fashion-mini").test[:250]
+def test_on_a_transformer_in_l2_it_finds_the_weak_spots_that_autoattack_misses():
+    theirs = json.loads((ROOT / "results/evidence/pgd_at-quick-l2-0.5.json").read_text())["runs"]["autoattack/0"]
+    model, images = rvbench.load_defense("pgd_at"), open_dataset("fashion-mini").test[:64]
     result = rvbench.evaluate(model, images, eps=0.5, norm="l2")
-    assert result.robust.sum() < 128  # the best of transfer without the boundary search; AutoAttack leaves 135
-    assert "weak_search" in [warning.code for warning in result.warnings]
+    assert result.robust.sum() < theirs["robust"][:64].count("1") and not result.warnings
 
 
-def test_distances_warn_of_a_weak_spot_that_their_own_search_misses():
-    model, images = rvbench.load_defense("pgd_at"), open_dataset("fashion-mini").test[:128]
-    assert [warning.code for warning in rvbench.distances(model, images, norm="l2").warnings] == ["distances_loose"]
+@pytest.mark.parametrize("norm", ["l2", "l1"])
+def test_distances_find_the_weak_spot_too(norm):
+    model, images = problem()
+    assert rvbench.distances(model, images, norm=norm).accuracy_at(RADII[norm]) == 0

@@ -111,15 +111,24 @@ def test_points_pass_the_detector(kind):
 
 @pytest.mark.parametrize(
     ("mask", "norm"),
-    [*zip(["no_grad", "numpy without detach", "one-hot", "rounding", "NaN gradients"], ALL_NORMS * 2, strict=False)],
+    [
+        *zip(
+            ["no_grad", "numpy without detach", "one-hot", "NaN gradients", "outside torch"],
+            ALL_NORMS * 2,
+            strict=False,
+        )
+    ],
 )
-def test_a_missing_gradient_gives_points_and_a_warning(mask, norm):
+def test_a_hidden_gradient_changes_no_distance(mask, norm):
     model, x, y = linear_problem(n=8)
     target = Target(Wrapped(model, MASKS[mask]))
     points = nearest_adversarial(target, x, y, norm)
     assert (target(points).argmax(1) != y).all()
-    assert NORMS[norm].length(points - x).mean() < 0.6 * NORMS[norm].length(x.roll(1, 0) - x).mean()
-    assert list(target.ledger.warnings) == ["distances_without_gradients"]
+    tolerance = 0.03 if mask == "outside torch" else 5e-3  # without a gradient, only cascade brings a point nearer
+    torch.testing.assert_close(
+        NORMS[norm].length(points - x), exact_distances(model, x, y, norm), rtol=tolerance, atol=2e-4
+    )
+    assert ("weak_search" in target.ledger.warnings) == (mask == "outside torch")
 
 
 @pytest.mark.parametrize("norm", ALL_NORMS)

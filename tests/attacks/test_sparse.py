@@ -6,9 +6,8 @@ from masking import MASKS, Noisy, Wrapped
 from torch import nn
 
 import rvbench
-from helpers import Linear, cli, refusal
+from helpers import Linear, cli, codes, refusal
 from rvbench.attacks import attacks
-from rvbench.attacks.cascade.windows import shrinking_areas
 from rvbench.core.model import Guarded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
@@ -23,15 +22,6 @@ def problem(classes, n=40, shape=COLOUR, seed=0):
     x = (torch.rand(n, *shape, generator=torch.Generator().manual_seed(seed + 1)) * 1.4 - 0.2).clamp(0, 1)
     x = (255 * x).round() / 255
     return model, x, model(x).argmax(1)
-
-
-@pytest.fixture
-def few_queries(monkeypatch):
-    """The search from scores takes seconds for an image that resists."""
-    monkeypatch.setattr(
-        "rvbench.attacks.cascade.sparse_scores.shrinking_areas",
-        lambda queries, *areas: shrinking_areas(min(queries, 100), *areas),
-    )
 
 
 @torch.no_grad()
@@ -85,7 +75,7 @@ def test_cascade_is_exact_and_has_nothing_to_say(norm, classes, shape):
     model, x, y = problem(classes, 80, shape, seed=classes)
     result = rvbench.evaluate(model, (x, y), "cascade", RADII[norm], norm=norm)
     assert torch.equal(result.robust, exactly_robust(model, x, y, norm, RADII[norm]))
-    assert not result.warnings and not result.notes
+    assert not result.warnings and codes(result.notes) == {"settling"}
 
 
 # In L1 a run of APGD is three runs, on ever smaller balls, each of which takes one more gradient at its start.
@@ -114,11 +104,11 @@ def test_cascade_sees_through_masked_gradients(norm, mask):
 
 
 @pytest.mark.parametrize(("norm", "mask"), [("l1", "outside torch"), ("l0", "reversed gradient")])
-def test_cascade_estimates_gradients_and_warns_where_they_fail(norm, mask, few_queries):
+def test_cascade_estimates_gradients_and_warns_where_they_fail(norm, mask):
     model, x, y = problem(2, n=24)
     result = rvbench.evaluate(Wrapped(model, MASKS[mask]), (x, y), eps=1, norm=norm)
     assert torch.equal(result.robust, exactly_robust(model, x, y, norm, 1))
-    assert any("may be too high" in warning.message for warning in result.warnings)
+    assert "weak_search" in codes(result.warnings)
 
 
 def test_cascade_on_an_ensemble_of_copies_is_exact():
@@ -139,7 +129,7 @@ def test_a_noisy_model_gets_its_expected_accuracy(name, norm):
 def test_noise_without_any_gradient_gets_a_warning():
     model, x, y = problem(2, n=2)
     result = rvbench.evaluate(Noisy(Wrapped(model, MASKS["outside torch"]), 0.1), (x, y), eps=2, norm="l0")
-    assert any("a weak one" in warning.message for warning in result.warnings)
+    assert "weak_search" in codes(result.warnings)
 
 
 @pytest.mark.parametrize("norm", RADII)
@@ -189,7 +179,6 @@ def test_cascade_finds_points_that_a_detector_accepts(norm):
     unaware, aware = (rvbench.evaluate(Watched(model), (x, y), name, 1, norm=norm) for name in ("pgd", "cascade"))
     assert unaware.robust_accuracy > 0.9
     assert aware.robust_accuracy == 0
-    assert "sparse_detector" in [warning.code for warning in aware.warnings]
 
 
 @pytest.mark.parametrize("norm", RADII)

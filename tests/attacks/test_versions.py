@@ -30,6 +30,24 @@ def network():
     return nn.Sequential(nn.Flatten(), nn.Linear(25, 12), nn.Tanh(), nn.Linear(12, 4)).double()
 
 
+def convolutional():
+    """It reaches the softening of activations and the folding of batch norm."""
+    layers = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(36, 4)
+    nn.init.uniform_(layers[1].running_var, 0.05, 0.2)
+    return nn.Sequential(*layers).double()
+
+
+class Rounded(nn.Sequential):
+    def forward(self, x):
+        return super().forward((255 * x).round() / 255)
+
+
+class Routed(nn.ModuleList):
+    def forward(self, x):
+        first, second = (each(x) for each in self)
+        return first.where(first.amax(1, keepdim=True) > second.amax(1, keepdim=True), second)
+
+
 class Noisy(nn.Sequential):
     def forward(self, x):
         return super().forward(x + 0.02 * torch.rand_like(x))
@@ -52,9 +70,14 @@ MODELS = {
     "ensemble": lambda: Ensemble([network(), network()]),
     "random": lambda: Noisy(network()),
     "guarded": Watched,
+    "convolutional": convolutional,
+    "rounded": lambda: Rounded(convolutional()),
+    "routed": lambda: Routed([network(), network()]),
 }
 CASES = [(name, "plain", norm) for name in attacks.names() for norm in attacks[name].norms]
 CASES += [("cascade", "random", norm) for norm in ("l1", "l0")]
+CASES += [("cascade", kind, norm) for kind in ("convolutional", "rounded", "routed") for norm in ("linf", "l2")]
+CASES += [(name, "convolutional", "linf") for name in ("apgd_ce", "window_search")]
 CASES += [(name, "ensemble", "linf") for name in ("cascade", "mora")]
 CASES += [(name, "random", "linf") for name in ("cascade", "fgsm", "pgd", "window_search")]
 CASES += [(name, "guarded", "linf") for name in ("cascade", "orthogonal_pgd")]

@@ -11,10 +11,10 @@ from scipy.optimize import linprog
 
 import rvbench
 from helpers import Linear, cli, cli_json, linear_problem, refusal
+from rvbench.core.eight_bit import reachable, rounded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 from rvbench.data import as_dataset
-from rvbench.evaluation.eight_bit import reachable, rounded
 from rvbench.evaluation.targeted import two_class_problems
 
 MODEL = ("--model", "helpers:Linear", "--dataset", "data.npz")

@@ -1,0 +1,106 @@
+"""Every constant of cascade. docs/cascade.md explains them, and measures what each part is worth."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Start = Literal["known", "blocks", "noise", "best", "near_best", "borrowed"]
+
+
+class Move(NamedTuple):
+    """A kind of run. Its step size, softness and radius each fall from these first values."""
+
+    start: Start
+    step: float  # as a share of the radius
+    softness: float  # as a multiple of how far a full step moves each activation's input
+    share: float = 1.0  # of a round's rows, before any move has paid
+    explores: bool = False  # it takes arms from the whole ranking, and not only the nearest
+    widening: float = 1.0  # the radius, as a multiple of the real one
+    smoothing: float = 0.0  # the decay of a running sum of gradients, which follows a ridge where single ones zigzag
+
+
+class Rung(NamedTuple):
+    """A kind of round."""
+
+    steps: int
+    moves: tuple[str, ...]
+    share: float  # of the passes, while no kind pays
+    draws: int  # for each gradient of a very noisy model
+
+
+MOVES = {
+    "opening": Move("known", 1.0, 0.5),
+    "blocks": Move("blocks", 1.0, 0.5, share=4),
+    "soft": Move("blocks", 1.5, 2.0, share=3),
+    "near_best": Move("near_best", 0.9, 0.3),
+    "polish": Move("best", 0.2, 0.03, share=3, smoothing=0.7),
+    "explore": Move("noise", 2.0, 2.0, explores=True),
+    "borrow": Move("borrowed", 1.0, 0.15, explores=True),
+    "wide": Move("blocks", 2.5, 4.0, explores=True, widening=6.0),
+}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    # Arms and their ranks
+    classes: int = 9  # the wrong classes of an image that get an arm
+    many_classes: int = 13  # the same, where it has more than that
+    floor: float = 0.03  # added to every distance
+    fatigue: float = 0.8  # the power of the runs that an arm has had, in its rank
+    repeats: float = 1.5  # the same for further runs in one round
+    trust: float = 0.3  # the power of the distance, in the rank for a move that explores
+
+    # Rounds
+    opening_steps: int = 2
+    rungs: tuple[Rung, ...] = (
+        Rung(4, ("blocks", "explore"), 0.3, 2),
+        Rung(10, ("blocks", "soft", "borrow", "wide"), 1.0, 2),
+        Rung(20, ("blocks", "soft", "near_best", "polish", "borrow", "wide"), 4.0, 6),
+    )
+    rows: float = 0.125  # of a round of 10 steps on a CPU, as a share of the images
+    least_rows: int = 16
+    queries: int = 24  # in a round of windows; 0 leaves those rounds out
+    areas: tuple[float, float] = (0.05, 0.002)  # of the first and the last window, as shares of the image
+    windows_share: float = 0.3
+    misleading: float = 0.4  # windows that lower the median log distance so much do better than gradients
+
+    # Runs
+    last_step: float = 0.02
+    last_softness: float = 0.02  # as a share of the first, after 20 steps
+    jitter: float = 0.7  # each run's softness is drawn within this much of its move's, on a logarithmic scale
+    wide_share: float = 0.75  # of a run, in which a wide ball shrinks to the real one
+    offers: int = 8  # the perturbations among which a run borrows the best
+    lenders: float = 8  # the rank at which an image is a quarter as likely to lend as the most harmed one
+    sparse_step: float = 0.4  # L1 and L0 scale the steps by this,
+    sparse_softness: float = 4.0  # a softness above 1 by this,
+    sparse_widening: float = 1.7  # and raise the widening to this power
+
+    # Pay, which is counted in images
+    near: float = 0.1  # the distance at which an image counts as half broken
+    promise: float = 0.5  # the weight of an image that has only come nearer
+    surprise: float = 1.2  # a fall in an arm's log distance beyond this pays too, since the ranking did not foresee it
+    go_on: float = 2.0  # a round that pays this much is repeated before the next kind is tried
+    move_memory: float = 0.9
+    round_memory: float = 0.5
+
+    # The end
+    patience: float = 0.5  # the share of the rounds' passes over which pay is summed
+    least_patience: int = 1500  # passes; L1 and L0 take `sparse_patience` times as many
+    sparse_patience: int = 4
+    price: float = 10_000  # the passes that one more broken image is worth
+    least_pay: float = 0.3
+    least_budget: int = 0  # passes for each image that is left
+    budget: int = 2000  # the most passes for each image, counting at least 100 images
+
+    # Gradients
+    trial_images: int = 24
+    views: int = 4
+    softens: bool = True
+
+    # Randomised models
+    settled: float = 3.0  # deviations of the noise, beyond which about one draw in 700 goes the other way
+    ratings: int = 16  # the draws that compare two points of a very noisy model
+    very_noisy: float = 0.1  # a deviation, as a share of the usual margin
+    noisy_smoothing: float = 0.6
+
+
+SCHEDULES = {"standard": Schedule(), "thorough": Schedule(price=40_000, least_budget=400, budget=8000)}

@@ -1,0 +1,81 @@
+"""A view made ready for a search: in 16 bits where that pays, and with softened activations."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from rvbench.attacks.gradients.candidates import candidate_views
+from rvbench.attacks.gradients.goals import Goal
+from rvbench.attacks.gradients.replay import Replayed
+from rvbench.attacks.gradients.softening import activation_widths, softening
+from rvbench.attacks.gradients.views import View, half_view, rank_views
+from rvbench.core.graphs import cuda_graph
+from rvbench.core.target import Target
+from rvbench.core.threat import Threat
+
+_PROBE_IMAGES = 8
+
+
+@dataclass
+class Source:
+    view: View
+    goal: Goal
+    widths: list[float] = field(default_factory=list)  # over which its activations can be softened
+    replayed: Replayed | None = None
+
+    @torch.no_grad()
+    def read(self, points: Tensor, y: Tensor, wanted: Tensor, draws: int) -> tuple[Tensor, Tensor]:
+        """The lead of `wanted`, and the margin."""
+        outputs = self.view.forward(points, draws)
+        return self.view.lead(self.goal, outputs, y, wanted), self.goal.margin(outputs, y).mean(0)
+
+    def slope(self, points: Tensor, y: Tensor, wanted: Tensor, softness: Tensor, draws: int) -> Sequence[Tensor]:
+        """The gradient of the lead, and what `read` gives. `softness` has a share of the widths for each row."""
+        inputs = points, y, wanted, softness
+        return self.replayed(*inputs) if self.replayed else self.computed(*inputs, draws)
+
+    @torch.enable_grad()
+    def computed(self, points: Tensor, y: Tensor, wanted: Tensor, softness: Tensor, draws: int = 1) -> Sequence[Tensor]:
+        points = points.detach().requires_grad_()
+        with softening(self.widths, softness):
+            outputs = self.view.forward(points, draws)
+        lead = self.view.lead(self.goal, outputs, y, wanted)
+        with torch.no_grad():
+            margin = self.goal.margin(outputs, y).mean(0)
+        return _gradient(lead, points, again=False), lead.detach(), margin
+
+    def slopes(
+        self, points: Tensor, y: Tensor, wanted: Tensor, softness: float, draws: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """The lead and its gradient for each column of `wanted`, from one forward pass if the view bears that."""
+        points, outputs = points.detach().requires_grad_(), None
+        for classes in wanted.T:
+            with torch.enable_grad():
+                if outputs is None or not (self.view.rebuild or self.view.kind == "estimates"):
+                    with softening(self.widths, points.new_full((len(points),), softness)):
+                        outputs = self.view.forward(points, draws)
+                lead = self.view.lead(self.goal, outputs, y, classes)
+                gradient = _gradient(lead, points, again=True)
+            yield lead.detach(), gradient
+
+
+def _gradient(lead: Tensor, points: Tensor, *, again: bool) -> Tensor:
+    """Zero where the model gives none or a NaN, so that a point never turns into NaN."""
+    if not lead.requires_grad:
+        return torch.zeros_like(points)
+    return torch.autograd.grad(lead.sum(), points, retain_graph=again, materialize_grads=True)[0].nan_to_num_(0.0)
+
+
+def useful_views(target: Target, real: View, goal: Goal, x: Tensor, y: Tensor, threat: Threat) -> list[View]:
+    return rank_views(candidate_views(target, x, y), real, goal, x, y, threat)
+
+
+def source_of(view: View, target: Target, goal: Goal, x: Tensor, y: Tensor, threat: Threat, *, softens: bool) -> Source:
+    widths = activation_widths(view.objective(goal, y), x[:_PROBE_IMAGES], threat) if softens else []
+    source = Source(half_view(view, target, goal, x, y, threat) or view, goal, widths)
+    # A replay would repeat whatever a randomised model draws in Python.
+    if x.is_cuda and view.rebuild and not target.randomized:
+        source.replayed = Replayed(source.computed, target.ledger, cuda_graph)
+    return source
