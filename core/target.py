@@ -91,15 +91,19 @@ class Target:
 
     def count(self, output: Tensor, x: Tensor, passes: int = 1) -> Tensor:
         """Enter `output`, which took `passes` forward passes of each image in `x`, in the ledger."""
-        ledger, images = self.ledger, passes * len(x)
         output = unmasked(output) if self.masked else output
-        ledger.enter(images, 0, ~output.isfinite().all() & x.sum().isfinite())
+        self.ledger.enter(passes * len(x), 0, ~output.isfinite().all() & x.sum().isfinite())
+        return self.count_backward(output, passes * len(x))
 
-        def count_backward(_: Tensor) -> None:
-            ledger.backward += images
+    def count_backward(self, output: Tensor, passes: int) -> Tensor:
+        """Enter so many passes in the ledger whenever a gradient is taken through `output`."""
+        ledger = self.ledger
+
+        def enter(_: Tensor) -> None:
+            ledger.backward += passes
 
         if output.requires_grad:
-            output.register_hook(count_backward)
+            output.register_hook(enter)
         return output
 
     def rows(self, draws: int = 1) -> int:

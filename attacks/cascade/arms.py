@@ -41,8 +41,8 @@ class Arms:
             return y[:, None]
         wrong = scores.shape[1] - 1
         classes = rivals(scores, y, schedule.classes if wrong <= schedule.classes else schedule.many_classes)
-        # One more arm follows whichever class leads on its way. A vote can also be lost to several classes at once.
-        if wrong > classes.shape[1] or (self.view.votes and len(outputs.scores) > 1 and wrong > 1):
+        # One more arm follows whichever class leads on its way. Votes and draws can be lost to several at once.
+        if wrong > classes.shape[1] or (wrong > 1 and (len(outputs.scores) > 1 or self.problem.noisiness > 0.5)):
             return torch.cat([classes, torch.full_like(classes[:, :1], ANY_CLASS)], 1)
         return classes
 
@@ -74,7 +74,7 @@ class Arms:
         return arms[(lowest[:, None] + again).flatten().topk(count, largest=False).indices // count]
 
     def enter(self, arms: Tensor, points: Tensor, steps: float, scores: Scores | None = None) -> Tensor:
-        """Count `points` as the ends of runs. Returns what each paid, which is 1 if it broke its image."""
+        """Count `points` as the ends of runs. Returns what each paid: the accuracy that its image lost, or a promise."""
         problem, images, wanted = self.problem, arms // self.width, self.wanted.flatten()[arms]
         distances, was_broken, held = self.distances(), problem.is_broken[images], None
         draws, same_draws = problem.draws(self.schedule.ratings), problem.same_draws()
@@ -91,7 +91,10 @@ class Arms:
         best.scatter_reduce_(0, arms, leads, "amax")
         self.steps.view(-1).index_add_(0, arms, torch.full_like(leads, steps))
         promise = self._promise(distances.amin(1)[images], distances.flatten()[arms], self._distances(leads, clean))
-        return promise.masked_fill(scores.margin > problem.needed, 1.0) * ~was_broken
+        if held is None:
+            return promise.masked_fill(scores.margin > problem.needed, 1.0) * ~was_broken
+        now, before = (torch.special.ndtr(each.margin / problem.noise) for each in (scores, held))
+        return (promise + (now - before).clamp_min(0)).clamp_max(1) * ~was_broken
 
     def _promise(self, image_was: Tensor, arm_was: Tensor, now: Tensor) -> Tensor:
         """The pay of a run that brings its image nearer without breaking it."""

@@ -63,7 +63,7 @@ def cascade(target: Target, task: Task, schedule: Schedule) -> Tensor:
 def _first_try(target: Target, task: Task, schedule: Schedule) -> Problem | None:
     """A few images may all fall to the opening, which then costs less than probing the model would."""
     problem = Problem(target, plain_view(target), task, schedule)
-    problem.allow_for_batch_effects()
+    problem.allow_for_batch_effects(measured=False)
     search = Search(Arms(problem, problem.real), [])
     search.open(Source(problem.real, problem.goal))
     if len(problem.left()):

@@ -69,11 +69,13 @@ class Problem:
         return 1 + round((most - 1) * self.noisiness)
 
     @torch.no_grad()
-    def allow_for_batch_effects(self) -> None:
+    def allow_for_batch_effects(self, *, measured: bool = True) -> None:
         """Ask for a wider margin where it depends on the rest of the batch, as under dynamic quantisation."""
-        if (count := min(4, len(self.x) // 2)) and not self.target.randomized:
-            alone = self.goal.margin(self.real.forward(self.x[:count], 1), self.y[:count])[0]
-            shift = (alone - self.clean_margins[:count]).abs().max().item()
+        shift, count = torch.inf, min(4, len(self.x) // 2)
+        if count and not self.target.randomized:
+            if measured:
+                alone = self.goal.margin(self.real.forward(self.x[:count], 1), self.y[:count])[0]
+                shift = (alone - self.clean_margins[:count]).abs().max().item()
             self.room = max(self.room, min(3 * shift, 0.1 * self.goal.unit))
 
     def shown(self, images: Tensor, points: Tensor) -> Tensor:

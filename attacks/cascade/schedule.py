@@ -54,7 +54,7 @@ class Schedule:
     rungs: tuple[Rung, ...] = (
         Rung(4, ("blocks", "explore"), 0.3, 2),
         Rung(10, ("blocks", "soft", "borrow", "wide"), 1.0, 2),
-        Rung(20, ("blocks", "soft", "near_best", "polish", "borrow", "wide"), 4.0, 6),
+        Rung(20, ("blocks", "soft", "near_best", "polish", "borrow", "wide"), 4.0, 4),
     )
     rows: float = 0.125  # of a round of 10 steps on a CPU, as a share of the images
     least_rows: int = 16
@@ -84,6 +84,7 @@ class Schedule:
 
     # The end
     patience: float = 0.5  # the share of the rounds' passes over which pay is summed
+    most_patience: float = 2.5  # prices
     least_patience: int = 1500  # passes; L1 and L0 take `sparse_patience` times as many
     sparse_patience: int = 4
     price: float = 10_000  # the passes that one more broken image is worth
@@ -100,6 +101,8 @@ class Schedule:
     settled: float = 3.0  # deviations of the noise, beyond which about one draw in 700 goes the other way
     ratings: int = 16  # the draws that compare two points of a very noisy model
     very_noisy: float = 0.1  # a deviation, as a share of the usual margin
+    noisy_steps: int = 10  # added to the opening, since noise makes every image count
+    noisy_budget: int = 450  # added to the least budget, since one round gains too little to measure
     noisy_smoothing: float = 0.6
 
 

@@ -80,9 +80,10 @@ class Search:
     def open(self, source: Source) -> None:
         """Every image gets a few steps towards its likeliest wrong class, and a prediction for each of the others."""
         table, draws = self.table, self.problem.draws(self.schedule.rungs[0].draws)
+        steps = self.schedule.opening_steps + round(self.problem.noisiness * self.schedule.noisy_steps)
         source.view.announce(self.problem.target)
         for images in self._batches(draws):
-            gradient_runs(table, source, {"opening": images * table.width}, self.schedule.opening_steps, draws)
+            gradient_runs(table, source, {"opening": images * table.width}, steps, draws)
         for images in self._batches(draws) if table.width > 1 else ():
             linear_steps(table, source, images, is_opening=True)
 
@@ -98,10 +99,11 @@ class Search:
         least = min(schedule.least_patience, schedule.least_patience * left // 10)
         least *= schedule.sparse_patience if self.problem.norm.is_sparse else 1
         spent = self.passes - self.history[0].passes
-        window = max(schedule.patience * spent, least)
+        window = max(min(schedule.patience * spent, schedule.most_patience * schedule.price * self.scale), least)
         pay = sum(entry.pay for entry in self.history if entry.passes > self.passes - window)
+        owed = schedule.least_budget + schedule.noisy_budget * self.problem.noisiness
         worth = window / schedule.price / (4 if self.estimates else 1)
-        return spent >= least and self.passes >= schedule.least_budget * left and pay < max(schedule.least_pay, worth)
+        return spent >= least and self.passes >= owed * left and pay < max(schedule.least_pay, worth)
 
     def _play(self, chosen: Round) -> None:
         before, paid = self.passes, chosen.play(chosen)

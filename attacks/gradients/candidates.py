@@ -68,7 +68,7 @@ def _views(target: Target, x: Tensor, y: Tensor) -> list[View]:
                 is_mean = torch.allclose(outputs.logits[0], outputs.scores.mean(0), rtol=1e-4, atol=1e-4)
                 return views if is_mean else [*views, members]
     views += _repaired_views(fast, views[0], probe, y, gradient)
-    views += _choice_views(views[0], probe)
+    views += _choice_views(fast, views[0], probe)
     if isinstance(model, Guarded):
         return views
 
@@ -85,12 +85,14 @@ def _views(target: Target, x: Tensor, y: Tensor) -> list[View]:
     return views + _with_new_gradients([adjust(view) for view in others], views, probe, y)
 
 
-def _choice_views(plain: View, probe: Tensor) -> list[View]:
+def _choice_views(target: Target, plain: View, probe: Tensor) -> list[View]:
     def forward(points: Tensor, draws: int) -> Outputs:
         # Without a gradient, nothing would tell which comparisons depend on the image.
         with torch.enable_grad(), Choices(len(points)) as choices:
             outputs = plain.forward(points if points.requires_grad else points.clone().requires_grad_(), draws)
         outputs = choices.with_branches(outputs)
+        if outputs.barred is not None:
+            target.count_backward(outputs.scores, len(points))
         return outputs if points.requires_grad else Outputs(*tree_map_only(Tensor, Tensor.detach, tuple(outputs)))
 
     def count() -> int:
@@ -220,7 +222,7 @@ def _repaired_view(
         # Where the inner logits make the model's own decision, they also tell how close it was.
         inner = scores.detach().mean(0, keepdim=True)
         agree = inner.argmax(-1, keepdim=True) == outputs.logits.argmax(-1, keepdim=True)
-        return Outputs(scores, torch.where(agree, inner, outputs.logits), outputs.alarm)
+        return Outputs(target.count_backward(scores, len(points)), torch.where(agree, inner, outputs.logits), outputs.alarm)
 
     def forward(points: Tensor, draws: int) -> Outputs:
         passes = [one_draw(points) for _ in range(draws if target.randomized else 1)]

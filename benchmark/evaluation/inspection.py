@@ -49,7 +49,7 @@ def inspect_model(
             target.company = images[next(target.batches(min(len(images), CLEAN_SLICE)))][0]
         _require_single_images(target, x)
         declared = getattr(model, "randomized", False) is True
-        target.randomized = declared or _varies(target, x)
+        target.randomized = declared or _varies(target, x, scores)
         target.sigmoid = is_sigmoid(target, x, scores)
     target.num_classes = scores.shape[1]
     target.probabilities = target.sigmoid or _are_probabilities(scores, target.dtype)
@@ -155,13 +155,17 @@ def _require_single_images(target: Target, x: Tensor) -> None:
         ) from error
 
 
-def _varies(target: Target, x: Tensor) -> bool:
-    states = _random_states(x.device)
+def _varies(target: Target, x: Tensor, scores: Tensor) -> bool:
+    """`scores` are those of an earlier pass."""
+    states, rounding = _random_states(x.device), 1e-5  # some GPU kernels sum in no fixed order
     first = target.guarded(x)
-    # A model that draws numbers may still repeat itself for a while, as with a coin tossed once a batch.
-    repeats = 4 if states == _random_states(x.device) else 40
-    rounding = 1e-5  # some GPU kernels sum in no fixed order
-    return not all(are_same_answers(first, target.guarded(x), rounding) for _ in range(repeats))
+    if not are_alike(scores, first[0], rounding):
+        return True
+    # A model may repeat itself for a while, as with a coin tossed once a batch. A single image shows that too.
+    has_drawn = states != _random_states(x.device)
+    if not has_drawn and not isinstance(target.model, Guarded):
+        first = target.guarded(x := x[:1])
+    return not all(are_same_answers(first, target.guarded(x), rounding) for _ in range(40 if has_drawn else 3))
 
 
 def _random_states(device: torch.device) -> bytes:
@@ -180,7 +184,7 @@ def _depends_on_batch(target: Target, x: Tensor) -> bool:
         with seeded("neighbours"):
             return target(batch)
 
-    usual, rows = scores(x), list(range(min(4, len(x))))
+    usual, rows = scores(x), list(range(min(4, -(-len(x) // 4))))
     alone = torch.cat([torch.stack([scores(x[[row] * len(x)])[row] for row in rows]), usual[len(rows) :]])
     # A model with a generator of its own differs from itself, whatever the neighbours are.
     return not are_alike(usual, alone, 0.02) and all(are_alike(usual, scores(x), 1e-3) for _ in range(8))
