@@ -10,6 +10,7 @@ from rvbench.attacks import (  # noqa: F401
     minimum_margin,
     orthogonal_pgd,
     pgd,
+    pma,
     rays,
     sigma_zero,
     window_search,

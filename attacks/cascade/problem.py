@@ -90,7 +90,10 @@ class Problem:
     def scores(self, view: View, images: Tensor, wanted: Tensor, points: Tensor, draws: int) -> Scores:
         y, outputs = self.y[images], view.forward(points, draws)
         margins = self.goal.margin(self.real.forward(points, draws) if view.error else outputs, y)
-        return Scores(view.lead(self.goal, outputs, y, wanted).float(), margins.mean(0).float())
+        mean = margins.mean(0).float()
+        if self.noise and len(margins) >= self.schedule.ratings // 2:  # a point may also be quieter than others
+            mean *= self.noise / margins.std(0).clamp_min(self.schedule.quietest * self.noise)
+        return Scores(view.lead(self.goal, outputs, y, wanted).float(), mean)
 
     def value(self, scores: Scores) -> Tensor:
         """What orders the points of an image. The lead decides between equal margins, as behind a vote."""

@@ -33,6 +33,7 @@ MOVES = {
     "soft": Move("blocks", 1.5, 2.0, share=3),
     "near_best": Move("near_best", 0.9, 0.3),
     "polish": Move("best", 0.2, 0.03, share=3, smoothing=0.7),
+    "gentle": Move("known", 0.3, 0.03, share=4),
     "explore": Move("noise", 2.0, 2.0, explores=True),
     "borrow": Move("borrowed", 1.0, 0.15, explores=True),
     "wide": Move("blocks", 2.5, 4.0, explores=True, widening=6.0),
@@ -56,6 +57,7 @@ class Schedule:
         Rung(10, ("blocks", "soft", "borrow", "wide"), 1.0, 2),
         Rung(20, ("blocks", "soft", "near_best", "polish", "borrow", "wide"), 4.0, 4),
     )
+    detector_rung: Rung = Rung(30, ("gentle", "polish"), 4.0, 1)  # an alarm may go off at any large start
     rows: float = 0.125  # of a round of 10 steps on a CPU, as a share of the images
     least_rows: int = 16
     queries: int = 24  # in a round of windows; 0 leaves those rounds out
@@ -85,8 +87,8 @@ class Schedule:
     # The end
     patience: float = 0.5  # the share of the rounds' passes over which pay is summed
     most_patience: float = 2.5  # prices
-    least_patience: int = 1500  # passes; L1 and L0 take `sparse_patience` times as many
-    sparse_patience: int = 4
+    least_patience: int = 1500  # passes
+    rough_patience: int = 4  # times as many in L1 and L0, and behind a detector
     price: float = 10_000  # the passes that one more broken image is worth
     least_pay: float = 0.3
     least_budget: int = 0  # passes for each image that is left
@@ -101,6 +103,7 @@ class Schedule:
     settled: float = 3.0  # deviations of the noise, beyond which about one draw in 700 goes the other way
     ratings: int = 16  # the draws that compare two points of a very noisy model
     very_noisy: float = 0.1  # a deviation, as a share of the usual margin
+    quietest: float = 0.1  # the least deviation at a point, as a share of that at the images
     noisy_steps: int = 10  # added to the opening, since noise makes every image count
     noisy_budget: int = 450  # added to the least budget, since one round gains too little to measure
     noisy_smoothing: float = 0.6

@@ -14,6 +14,7 @@ from rvbench.attacks.cascade.runs import Paid, gradient_runs, linear_steps, wind
 from rvbench.attacks.cascade.schedule import MOVES, Rung
 from rvbench.attacks.gradients.estimates import estimated_view
 from rvbench.attacks.gradients.sources import Source
+from rvbench.core.model import Guarded
 
 
 @dataclass
@@ -41,7 +42,8 @@ class Search:
         # Small rounds waste fewer passes, but only on a CPU does a pass in a small batch cost no more.
         self.fills_batches = not self.problem.x.is_cpu or self.pool >= 4 * target.batch_size
         kinds = [(source, rung) for source in sources[:1] for rung in self.schedule.rungs]
-        kinds += [(source, last._replace(share=middle.share)) for source in sources[1:]]
+        further = {"orthogonal": self.schedule.detector_rung}
+        kinds += [(each, further.get(each.view.kind, last._replace(share=middle.share))) for each in sources[1:]]
         self.rounds = [
             Round(
                 partial(self._gradients, source, rung),
@@ -97,7 +99,7 @@ class Search:
         """The one rule: the later passes have brought less than they were worth."""
         schedule, left = self.schedule, self.history[-1].left
         least = min(schedule.least_patience, schedule.least_patience * left // 10)
-        least *= schedule.sparse_patience if self.problem.norm.is_sparse else 1
+        least *= schedule.rough_patience if self.problem.norm.is_sparse or isinstance(self.problem.target.model, Guarded) else 1
         spent = self.passes - self.history[0].passes
         window = max(min(schedule.patience * spent, schedule.most_patience * schedule.price * self.scale), least)
         pay = sum(entry.pay for entry in self.history if entry.passes > self.passes - window)

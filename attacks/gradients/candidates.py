@@ -68,9 +68,9 @@ def _views(target: Target, x: Tensor, y: Tensor) -> list[View]:
                 is_mean = torch.allclose(outputs.logits[0], outputs.scores.mean(0), rtol=1e-4, atol=1e-4)
                 return views if is_mean else [*views, members]
     views += _repaired_views(fast, views[0], probe, y, gradient)
-    views += _choice_views(fast, views[0], probe)
     if isinstance(model, Guarded):
-        return views
+        return [*views, replace(views[-1], kind="orthogonal", description="the classifier and its detector in turn")]
+    views += _choice_views(fast, views[0], probe)
 
     others = []
     if gradient is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import permutations
 
 import torch
 from torch import Tensor
@@ -11,11 +12,13 @@ from rvbench.attacks.gradients.goals import Goal
 from rvbench.attacks.gradients.replay import Replayed
 from rvbench.attacks.gradients.softening import activation_widths, softening
 from rvbench.attacks.gradients.views import View, half_view, rank_views
+from rvbench.attacks.orthogonal_pgd import without_component
 from rvbench.core.graphs import cuda_graph
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
 _PROBE_IMAGES = 8
+_CONFIDENCE = 0.02  # of the usual margin; above this, steps go to the detector
 
 
 @dataclass
@@ -44,7 +47,13 @@ class Source:
         lead = self.view.lead(self.goal, outputs, y, wanted)
         with torch.no_grad():
             margin = self.goal.margin(outputs, y).mean(0)
-        return _gradient(lead, points, again=False), lead.detach(), margin
+        if self.view.kind != "orthogonal" or outputs.alarm is None:
+            return _gradient(lead, points, again=False), lead.detach(), margin
+        # One loss for both goals can stall, since many alarms depend on the class that the model answers.
+        fooling, quiet = self.view.lead(self.goal, outputs._replace(alarm=None), y, wanted), -outputs.alarm.mean(0)
+        is_fooled = fooling > _CONFIDENCE * self.goal.unit
+        followed, spared = (_gradient(a.where(is_fooled, b), points, again=True) for a, b in permutations((quiet, fooling)))
+        return without_component(followed, spared), lead.detach(), margin
 
     def slopes(
         self, points: Tensor, y: Tensor, wanted: Tensor, softness: float, draws: int

@@ -17,7 +17,10 @@ from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
-Kind = Literal["plain", "surrogate", "members", "repaired", "inner_logits", "inner_network", "choices", "estimates"]
+Kind = Literal["plain", "surrogate", "members", "repaired", "inner_logits", "inner_network", "choices", "orthogonal", "estimates"]
+# An ensemble's own margin stalls while a member is sure, so only the members tell which images are near. Likewise, the
+# branch that a model takes says little about the others. An orthogonal gradient is not that of a lead.
+_PLACES = {"members": 0, "choices": 0, "orthogonal": 2}
 
 
 class Slope(NamedTuple):
@@ -122,9 +125,7 @@ def rank_views(views: list[View], real: View, goal: Goal, x: Tensor, y: Tensor, 
             effect = (margins > 0).float().mean().item() + (margins / goal.unit).tanh().mean().item()
             # A view that does not see the model's own answers has to do clearly better to come first.
             trials.append((live + effect - (0.1 if view.error else 0.0), view))
-    # An ensemble's own margin stalls while a member is sure, so only the members tell which images are near.
-    # Likewise, the branch that a model takes says little about the others.
-    return [view for _, view in sorted(trials, key=lambda trial: (trial[1].kind not in ("members", "choices"), -trial[0]))]
+    return [view for _, view in sorted(trials, key=lambda trial: (_PLACES.get(trial[1].kind, 1), -trial[0]))]
 
 
 def half_view(view: View, target: Target, goal: Goal, x: Tensor, y: Tensor, threat: Threat) -> View | None:
