@@ -74,7 +74,7 @@ class Arms:
         return arms[(lowest[:, None] + again).flatten().topk(count, largest=False).indices // count]
 
     def enter(self, arms: Tensor, points: Tensor, steps: float, scores: Scores | None = None) -> Tensor:
-        """Count `points` as the ends of runs. Returns what each paid: the accuracy that its image lost, or a promise."""
+        """Count `points` as the ends of runs. Each pays the accuracy that its image has lost, or a promise."""
         problem, images, wanted = self.problem, arms // self.width, self.wanted.flatten()[arms]
         distances, was_broken, held = self.distances(), problem.is_broken[images], None
         draws, same_draws = problem.draws(self.schedule.ratings), problem.same_draws()

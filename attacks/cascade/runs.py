@@ -68,7 +68,10 @@ def gradient_runs(table: Arms, source: Source, chosen: Mapping[str, Tensor], ste
             stepper.resize(radii * widening**power)
             is_wide = is_wide if power else None
         cosine = (1 + math.cos(math.pi * step / steps)) / 2
-        points = stepper.step(points, gradient, cosine * first_steps + (1 - cosine) * schedule.last_step)
+        sizes = cosine * first_steps + (1 - cosine) * schedule.last_step
+        if is_sparse:  # where large steps exchange all the changed pixels, so that more must be small
+            sizes = first_steps * (schedule.last_step / first_steps) ** (step / steps)
+        points = stepper.step(points, gradient, sizes)
 
     # A run that met only NaN has kept its start, which may lie outside the ball.
     best = best.where(per_image(kept[0] > -torch.inf), problem.x[images])

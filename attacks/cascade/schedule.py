@@ -39,6 +39,8 @@ MOVES = {
     "wide": Move("blocks", 2.5, 4.0, explores=True, widening=6.0),
 }
 
+DETECTOR_RUNG = Rung(30, ("gentle", "polish"), 4.0, 1)  # an alarm may go off at any large start
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -57,7 +59,6 @@ class Schedule:
         Rung(10, ("blocks", "soft", "borrow", "wide"), 1.0, 2),
         Rung(20, ("blocks", "soft", "near_best", "polish", "borrow", "wide"), 4.0, 4),
     )
-    detector_rung: Rung = Rung(30, ("gentle", "polish"), 4.0, 1)  # an alarm may go off at any large start
     rows: float = 0.125  # of a round of 10 steps on a CPU, as a share of the images
     least_rows: int = 16
     queries: int = 24  # in a round of windows; 0 leaves those rounds out
@@ -72,7 +73,7 @@ class Schedule:
     wide_share: float = 0.75  # of a run, in which a wide ball shrinks to the real one
     offers: int = 8  # the perturbations among which a run borrows the best
     lenders: float = 8  # the rank at which an image is a quarter as likely to lend as the most harmed one
-    sparse_step: float = 0.4  # L1 and L0 scale the steps by this,
+    sparse_step: float = 0.6  # L1 and L0 scale the steps by this,
     sparse_softness: float = 4.0  # a softness above 1 by this,
     sparse_widening: float = 1.7  # and raise the widening to this power
 

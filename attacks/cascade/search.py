@@ -11,7 +11,7 @@ from torch import Tensor
 from rvbench.attacks.cascade.accounts import Account, shared_out
 from rvbench.attacks.cascade.arms import Arms
 from rvbench.attacks.cascade.runs import Paid, gradient_runs, linear_steps, window_runs
-from rvbench.attacks.cascade.schedule import MOVES, Rung
+from rvbench.attacks.cascade.schedule import DETECTOR_RUNG, MOVES, Rung
 from rvbench.attacks.gradients.estimates import estimated_view
 from rvbench.attacks.gradients.sources import Source
 from rvbench.core.model import Guarded
@@ -42,7 +42,7 @@ class Search:
         # Small rounds waste fewer passes, but only on a CPU does a pass in a small batch cost no more.
         self.fills_batches = not self.problem.x.is_cpu or self.pool >= 4 * target.batch_size
         kinds = [(source, rung) for source in sources[:1] for rung in self.schedule.rungs]
-        further = {"orthogonal": self.schedule.detector_rung}
+        further = {"orthogonal": DETECTOR_RUNG}
         kinds += [(each, further.get(each.view.kind, last._replace(share=middle.share))) for each in sources[1:]]
         self.rounds = [
             Round(
@@ -99,7 +99,11 @@ class Search:
         """The one rule: the later passes have brought less than they were worth."""
         schedule, left = self.schedule, self.history[-1].left
         least = min(schedule.least_patience, schedule.least_patience * left // 10)
-        least *= schedule.rough_patience if self.problem.norm.is_sparse or isinstance(self.problem.target.model, Guarded) else 1
+        least *= (
+            schedule.rough_patience
+            if self.problem.norm.is_sparse or isinstance(self.problem.target.model, Guarded)
+            else 1
+        )
         spent = self.passes - self.history[0].passes
         window = max(min(schedule.patience * spent, schedule.most_patience * schedule.price * self.scale), least)
         pay = sum(entry.pay for entry in self.history if entry.passes > self.passes - window)

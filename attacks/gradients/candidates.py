@@ -222,7 +222,9 @@ def _repaired_view(
         # Where the inner logits make the model's own decision, they also tell how close it was.
         inner = scores.detach().mean(0, keepdim=True)
         agree = inner.argmax(-1, keepdim=True) == outputs.logits.argmax(-1, keepdim=True)
-        return Outputs(target.count_backward(scores, len(points)), torch.where(agree, inner, outputs.logits), outputs.alarm)
+        return Outputs(
+            target.count_backward(scores, len(points)), torch.where(agree, inner, outputs.logits), outputs.alarm
+        )
 
     def forward(points: Tensor, draws: int) -> Outputs:
         passes = [one_draw(points) for _ in range(draws if target.randomized else 1)]

@@ -74,8 +74,8 @@ class Choices(TorchFunctionMode):
             return [_Outcome(torch.full_like(result, side > 0), (side * odds).sigmoid()) for side in (-1, 1)]
         if name in ("argmax", "argmin", "max") and not result.is_floating_point():
             axis = args[1] if len(args) > 1 else kwargs["dim"]
-            chances = _winning(args[0], known.get(id(args[0])), -1 if name == "argmin" else 1, axis)
-            return [_Outcome(torch.full_like(result, index), each.view_as(result)) for index, each in enumerate(chances)]
+            wins = _winning(args[0], known.get(id(args[0])), -1 if name == "argmin" else 1, axis)
+            return [_Outcome(torch.full_like(result, index), each.view_as(result)) for index, each in enumerate(wins)]
         if not known or prod(map(len, known.values())) > _MOST_OUTCOMES:
             return []
 
@@ -90,7 +90,9 @@ class Choices(TorchFunctionMode):
             if chances[0].ndim > 1 and name in _RESHAPING:
                 chances = [given({id(args[0]): chances[0].expand_as(args[0])})]
             chance = reduce(torch.mul, chances)
-            if value.shape != result.shape or (chance.ndim > 1 and torch.broadcast_shapes(chance.shape, value.shape) != value.shape):
+            if value.shape != result.shape or (
+                chance.ndim > 1 and torch.broadcast_shapes(chance.shape, value.shape) != value.shape
+            ):
                 return []
             outcomes.append(_Outcome(value, chance))
         return outcomes

@@ -52,7 +52,9 @@ class Source:
         # One loss for both goals can stall, since many alarms depend on the class that the model answers.
         fooling, quiet = self.view.lead(self.goal, outputs._replace(alarm=None), y, wanted), -outputs.alarm.mean(0)
         is_fooled = fooling > _CONFIDENCE * self.goal.unit
-        followed, spared = (_gradient(a.where(is_fooled, b), points, again=True) for a, b in permutations((quiet, fooling)))
+        followed, spared = (
+            _gradient(a.where(is_fooled, b), points, again=True) for a, b in permutations((quiet, fooling))
+        )
         return without_component(followed, spared), lead.detach(), margin
 
     def slopes(

@@ -17,7 +17,9 @@ from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
-Kind = Literal["plain", "surrogate", "members", "repaired", "inner_logits", "inner_network", "choices", "orthogonal", "estimates"]
+Kind = Literal[
+    "plain", "surrogate", "members", "repaired", "inner_logits", "inner_network", "choices", "orthogonal", "estimates"
+]
 # An ensemble's own margin stalls while a member is sure, so only the members tell which images are near. Likewise, the
 # branch that a model takes says little about the others. An orthogonal gradient is not that of a lead.
 _PLACES = {"members": 0, "choices": 0, "orthogonal": 2}

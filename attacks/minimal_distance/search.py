@@ -105,7 +105,9 @@ def _gradient_search(boundary: Boundary, nearest: Nearest, logits: Tensor, steps
     descend(boundary, nearest, delta, None, 1 + int(LONG_SHARE * steps), REFINING_RATE)
 
 
-def _look_inside(target: Target, boundary: Boundary, nearest: Nearest, rows: Tensor, shares: Tensor, steps: int) -> None:
+def _look_inside(
+    target: Target, boundary: Boundary, nearest: Nearest, rows: Tensor, shares: Tensor, steps: int
+) -> None:
     """Attack each of `rows` within a share of its distance, and settle on the boundary again."""
     part, norm = nearest[rows], NORMS[nearest.norm]
     radii = (shares * part.distances).floor().clamp(min=1) if nearest.norm == "l0" else shares * part.distances

@@ -31,7 +31,7 @@ class MinimalDistance(Measure):
     def settings(self) -> Json:
         return {"norm": self.norm, "steps": self.steps}
 
-    def values(self, target: Target, x: Tensor, y: Tensor, *, is_first: bool) -> list[float | None]:
+    def values(self, target: Target, x: Tensor, y: Tensor) -> list[float | None]:
         if target.company is not None:
             raise UserError(
                 "An image's output depends on the other images in its batch, so it has no distance of its own. Give "

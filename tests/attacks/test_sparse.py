@@ -127,8 +127,8 @@ def test_a_noisy_model_gets_its_expected_accuracy(name, norm):
 
 
 def test_noise_without_any_gradient_gets_a_warning():
-    model, x, y = problem(2, n=2)
-    result = rvbench.evaluate(Noisy(Wrapped(model, MASKS["outside torch"]), 0.1), (x, y), eps=2, norm="l0")
+    model, x, y = problem(2, n=6)
+    result = rvbench.evaluate(Noisy(Wrapped(model, MASKS["outside torch"]), 0.1), (x, y), eps=1, norm="l0")
     assert "weak_search" in codes(result.warnings)
 
 

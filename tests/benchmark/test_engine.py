@@ -91,9 +91,9 @@ def test_an_untrained_ensemble_and_an_audit_have_a_plan():
 def test_a_measure_keeps_its_notes(monkeypatch):
     values = CorruptedAccuracy.values
 
-    def noting(measure, target, *batch, is_first):
+    def noting(measure, target, *batch):
         target.note("seen", "A remark.")
-        return values(measure, target, *batch, is_first=is_first)
+        return values(measure, target, *batch)
 
     monkeypatch.setattr(CorruptedAccuracy, "values", noting)
     for _ in ("computed", "stored"):

@@ -50,14 +50,15 @@ def test_the_interval_of_a_median_is_the_textbook_one():
     assert median_fields(np.arange(1.0, 6)) == {"median": 3, "median_ci95": [0, None]}
 
 
-def test_a_misleading_gradient_is_noticed():
+def test_a_misleading_gradient_changes_no_distance_by_much():
     class Misleading(Linear):
         def forward(self, x):
             decoy = super().forward(x + 2 * x.flip(3))
             return super().forward(x).detach() + (decoy - decoy.detach())
 
-    _, x, y = linear_problem(n=16)
-    assert "distances_loose" in [warning.code for warning in rvbench.distances(Misleading(), (x, y)).warnings]
+    model, x, y = linear_problem(n=16)
+    right, misled = (rvbench.distances(each, (x, y)).distance for each in (model, Misleading()))
+    torch.testing.assert_close(misled, right, rtol=0.035, atol=0)  # cascade looks within 97% of each
 
 
 def test_tables_show_the_truth_between_two_figures(problem):

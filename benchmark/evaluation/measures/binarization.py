@@ -116,7 +116,7 @@ class Binarization(Measure):
     def settings(self) -> Json:
         return asdict(self.threat)
 
-    def values(self, target: Target, x: Tensor, y: Tensor, *, is_first: bool) -> list[list[bool] | None]:
+    def values(self, target: Target, x: Tensor, y: Tensor) -> list[list[bool] | None]:
         return [self._found(target, image[None]) for image in x]
 
     def _found(self, target: Target, image: Tensor) -> list[bool] | None:

@@ -32,7 +32,7 @@ class Certification(Measure):
     def settings(self) -> Json:
         return asdict(self.threat)
 
-    def values(self, target: Target, x: Tensor, y: Tensor, *, is_first: bool) -> list[bool]:
+    def values(self, target: Target, x: Tensor, y: Tensor) -> list[bool]:
         return certified(target, x, y, self.threat).tolist()
 
     def figures(self, values: list[bool], prepared: PreparedModel) -> Json:

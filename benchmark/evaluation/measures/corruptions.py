@@ -25,7 +25,7 @@ class CorruptedAccuracy(Measure):
     def settings(self) -> Json:
         return {"corruption": self.corruption, "severity": self.severity}
 
-    def values(self, target: Target, x: Tensor, y: Tensor, *, is_first: bool) -> list[int]:
+    def values(self, target: Target, x: Tensor, y: Tensor) -> list[int]:
         return judge(target, x, y, clean=True).score.tolist()
 
     def figures(self, values: list[int], prepared: PreparedModel) -> Json:

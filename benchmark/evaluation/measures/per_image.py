@@ -32,7 +32,7 @@ class Measure:
         """Fields of the record that tell this measure from others of its kind."""
         raise NotImplementedError
 
-    def values(self, target: Target, x: Tensor, y: Tensor, *, is_first: bool) -> list[Any]:
+    def values(self, target: Target, x: Tensor, y: Tensor) -> list[Any]:
         """One JSON value for each image of a shard."""
         raise NotImplementedError
 
@@ -58,7 +58,7 @@ class _MeasureShard(Shard):
             gradient_errors(ignored=target.gradient_fails),
             unchanged_weights(target),
         ):
-            return ShardResult({"values": self.measure.values(target, *self.on_device(), is_first=not self.start)})
+            return ShardResult({"values": self.measure.values(target, *self.on_device())})
 
 
 @dataclass(eq=False)
