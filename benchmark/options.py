@@ -185,6 +185,7 @@ class Options(TypedDict, total=False):
     save_adv: Annotated[Location | None,
         Use(["run"], "FILE.npz|FOLDER", "Write the adversarial examples; to a folder only in 8 bits.")]
     show: Annotated[Location | None, Use(["run"], "FILE.png", "Draw some of the examples.")]
+    tensorboard: Annotated[Location | None, Use(["train"], "DIR", "Write each epoch's history for TensorBoard.")]
     html: Annotated[Location | None, Use(["leaderboard"], "DIR", "Also write a page that needs no network there.")]
     output: Annotated[Location | None,
         Use(["train"], "DIR", "Also copy the weights there."),

@@ -58,6 +58,10 @@ class Defense(Method):
     def stages(self, model: nn.Module, context: TrainingContext) -> list[Stage]:
         raise NotImplementedError
 
+    def extra_images(self) -> tuple[str, float]:
+        """An .npz file of further training images, if there is one, and their share of each batch."""
+        return "", 0.0
+
     def gains_from_cpu_bfloat16(self) -> bool:
         """True of convolutions and of wide transformers. Narrow ones run slower in it."""
         return False

@@ -119,6 +119,7 @@ class Recipe(BaseRecipe[Trained]):
     defense: Defense
     test_accuracy: Callable[[nn.Module], dict[str, Any]] = field(compare=False)  # recorded, never used to choose
     command: str = field(default="`rvbench train`", compare=False)  # the one that trains it
+    on_epoch: Callable[[list[dict[str, Any]]], None] | None = field(default=None, compare=False)
 
     @cached_property
     def key(self) -> str:
@@ -139,6 +140,7 @@ class Recipe(BaseRecipe[Trained]):
         self.say_why_not_cached(self.defense)
         self.announce(self.trainer(device))
         trainer = self.trainer(device)
+        trainer.on_epoch = self.on_epoch
         model = trainer.train(self.name)
         description = {
             "defense": self.name,

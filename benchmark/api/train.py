@@ -1,4 +1,6 @@
 import shutil
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,6 +15,7 @@ from rvbench.core.errors import UserError
 from rvbench.core.outputs import require_replaceable, write_output
 from rvbench.core.progress import show_progress
 from rvbench.defenses import recipes
+from rvbench.defenses.training.tensorboard import HistoryWriter
 from rvbench.options import Location, Options
 from rvbench.records.schema import TrainingRecord
 
@@ -55,7 +58,13 @@ def _obtain(
     recipe: recipes.Recipe, setup: Setup, device: torch.device, force: bool, output: Location | None
 ) -> TrainingRecord:
     existed = not force and recipe.existing_file() is not None
-    trained = recipes.obtain(recipe, device, retrain=force)
+    with ExitStack() as stack:
+        if folder := setup.options["tensorboard"]:
+            writer = stack.enter_context(closing(HistoryWriter(Path(folder).expanduser() / recipe.cached_path.stem)))
+            recipe = replace(recipe, on_epoch=writer)
+        trained = recipes.obtain(recipe, device, retrain=force)
+        if recipe.on_epoch:  # weights that existed have their history too
+            recipe.on_epoch(trained.description["history"])
     path = _copy_of(trained.path, output) or trained.path
     if path != trained.path:
         with trained.path.open("rb") as original, write_output(path) as copy:

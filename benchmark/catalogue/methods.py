@@ -13,9 +13,11 @@ from rvbench.attacks import Attack, attacks
 from rvbench.catalogue.plugins import registered_names, typed_name
 from rvbench.core.code_digest import code_digests, is_library, names_in
 from rvbench.core.errors import UserError, unknown_name
+from rvbench.core.keys import digest
 from rvbench.core.method import Method
 from rvbench.core.registry import Registry
 from rvbench.data import datasets
+from rvbench.data.extra_images import ExtraImages
 from rvbench.data.images import Dataset, Images
 from rvbench.defaults import DEFAULT_DATASET
 from rvbench.defenses import Defense, defenses, recipes
@@ -92,14 +94,17 @@ def recipe_for(name: str, dataset: Dataset, profile: str, settings: Mapping[str,
         raise UserError(f"Training needs labels from 0 upwards and at least 2 classes; check those of {dataset.name}.")
     classes = max(len(dataset.class_names), int(training.labels.max()) + 1)
     channels, height, width = training.shape
+    defense = defenses[name].create(profile, dataset.family, **settings)
+    file = defense.extra_images()[0]
+    extra = ExtraImages(Path(file).expanduser().absolute(), dataset.test, classes) if file else None
     return recipes.Recipe(
         name=name,
-        defense=defenses[name].create(profile, dataset.family, **settings),
+        defense=defense,
         task=Task(channels, height, width, classes),
-        training_digest=training.digest,
+        training_digest=digest(training.digest, extra.digest, dataset.test.digest) if extra else training.digest,
         dataset=dataset.name,
         profile=profile,
-        training_images=partial(_in_memory, training),
+        training_images=partial(_in_memory, training, extra),
         test_accuracy=partial(_test_accuracy, dataset.test),
         command=_train_command(name, dataset, profile, settings),
     )
@@ -155,8 +160,8 @@ def defense_in_file(name: str, settings: Mapping[str, Any], weights: Path) -> re
     return trained
 
 
-def _in_memory(images: Images) -> Split:
-    return Split(images.pixels, images.labels)
+def _in_memory(images: Images, extra: ExtraImages | None = None) -> Split:
+    return Split(images.pixels, images.labels, _in_memory(extra.images) if extra else None)
 
 
 def _test_accuracy(images: Images, model: nn.Module) -> dict[str, Any]:

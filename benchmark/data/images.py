@@ -223,11 +223,11 @@ def own_dataset(
     """A user's dataset, whose training set leaves out every copy of a test image."""
     dataset = Dataset(name, load_test, **about)
     if load_train is not None:
-        dataset.load_train = lambda: _without(load_train(), dataset.test, name)
+        dataset.load_train = lambda: without_tested(load_train(), dataset.test, name)
     return dataset
 
 
-def _without(train: Images, test: Images, name: str) -> Images:
+def without_tested(train: Images, test: Images, name: str) -> Images:
     if train.shape != test.shape:
         raise UserError(
             f"The training images of {name} have {describe_shape(train.shape)}, but its test images have "
@@ -239,7 +239,7 @@ def _without(train: Images, test: Images, name: str) -> Images:
         raise UserError(f"Every training image of {name} is also a test image. Give it other images to train on.")
     if len(rows) < len(train):
         say(f"Leaving out {len(train) - len(rows)} training images of {name} that are also test images.")
-    return train.subset(torch.tensor(rows))
+    return train.subset(torch.tensor(rows)) if len(rows) < len(train) else train
 
 
 def _image_digests(images: Images) -> Iterator[bytes]:

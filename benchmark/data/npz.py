@@ -20,7 +20,7 @@ from rvbench.data.saved_examples import refuse_training
 
 def open_npz(path: Path, scaling: Scaling | None = None) -> Dataset:
     """Arrays are never scaled. Saved examples take the `scaling` that they were made with, so that flags can stay."""
-    with _opened(path) as archive:
+    with opened(path) as archive:
         assert archive.zip is not None
         check_archive_size(sum(member.file_size for member in archive.zip.infolist()), path)
         keys = set(archive.files)
@@ -32,7 +32,7 @@ def open_npz(path: Path, scaling: Scaling | None = None) -> Dataset:
         )
 
     def load(suffix: str) -> Images:
-        with _opened(path) as archive:
+        with opened(path) as archive:
             x, y = archive[f"x{suffix}"], archive[f"y{suffix}"]
         is_ours = "adversarial" in keys and x.dtype == "float32"  # a tensor is taken as NCHW where it could be either
         return array_images(torch.from_numpy(x) if is_ours else x, y, str(path))
@@ -47,7 +47,7 @@ def open_npz(path: Path, scaling: Scaling | None = None) -> Dataset:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[NpzFile]:
+def opened(path: Path) -> Iterator[NpzFile]:
     try:
         with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
             yield archive

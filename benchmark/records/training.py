@@ -44,6 +44,8 @@ def _schedule(settings: Json) -> str:
         parts.append(f"{settings['train_size']:,} images")
     if settings.keys() >= {"optimizer", "lr", "schedule", "batch_size"}:
         parts.append("{optimizer} at {lr:g} ({schedule}), batches of {batch_size}".format(**settings))
+    if settings.get("extra_data"):
+        parts.append(f"{settings['extra_share']:.0%} extra images")
     if settings.get("train_sigma"):
         parts.append(f"noise of sigma {settings['train_sigma']:g}")
     if settings.get("pretrained"):

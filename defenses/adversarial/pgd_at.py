@@ -30,8 +30,11 @@ class AdversarialTraining(WarmStart, LossDefense):
     clip_norm: float = 1.0
     keep_best: bool = True
     eps_warmup: float = 0.0  # share of training over which the radius rises from 0
+    extra_data: str = ""  # an .npz file of further or generated images
+    extra_share: float = 0.7  # of each batch, as in Wang et al., ICML 2023
 
-    added_settings = ("eps_warmup",)
+    added_settings: ClassVar[tuple[str, ...]] = ("eps_warmup", "extra_data", "extra_share")
+    ignored_by_weights = (*WarmStart.ignored_by_weights, "extra_data")  # the file's contents count instead
     profiles: ClassVar[Profiles] = {
         "quick": {"arch": "vit_mini", "epochs": 20, "batch_size": 64, "lr": 5e-3, "validate_after": 0.85},
         "small": {"arch": "vit_slim", "epochs": 7, "batch_size": 128, "lr": 3e-3},
@@ -44,11 +47,17 @@ class AdversarialTraining(WarmStart, LossDefense):
         super().__post_init__()
         if self.eps_warmup > 1:
             raise UserError(f"The setting eps_warmup is a share of training and at most 1, not {self.eps_warmup}.")
+        self.require_shares("extra_share")
+        if not self.extra_data and self.extra_share != type(self).extra_share:
+            raise UserError("The setting extra_share is for extra images. Give them with --set extra_data=FILE.npz.")
         if self.pretrained and not self.arch.startswith("timm"):
             raise UserError(
                 f"The arch {self.arch} cannot start from {self.pretrained}. Use timm_tiny or timm_small, or train "
                 "from scratch with --set pretrained=."
             )
+
+    def extra_images(self) -> tuple[str, float]:
+        return self.extra_data, self.extra_share
 
     def start_from(self, vit: PretrainedViT, model: nn.Module) -> None:
         assert isinstance(model, ViT)

@@ -14,6 +14,7 @@ from rvbench.core.threat import per_image
 class Split:
     x: Tensor  # NCHW; uint8, or float in [0, 1]
     y: Tensor
+    extra: "Split | None" = None  # images from elsewhere, which fill a share of each batch and are never held out
 
     def __len__(self) -> int:
         return len(self.y)
@@ -38,6 +39,13 @@ def hold_out(images: Split, count: int) -> tuple[Split, Split]:
     count = min(count, len(images) // 5)
     training, validation = order[count:], order[:count]
     return Split(images.x[training], images.y[training]), Split(images.x[validation], images.y[validation])
+
+
+def mixed(x: Tensor, y: Tensor, extra: Split, share: float) -> tuple[Tensor, Tensor]:
+    """The batch with random extra images in place of its last ones."""
+    count = min(round(share * len(y)), len(y) - 1)
+    more_x, more_y = extra[torch.randint(len(extra), (count,), device=y.device)]
+    return torch.cat([x[: len(y) - count], more_x]), torch.cat([y[: len(y) - count], more_y])
 
 
 def augment(x: Tensor, shift: int, flip: bool) -> Tensor:

@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,7 +28,7 @@ from rvbench.defenses.training.averaging import WeightAverage
 from rvbench.defenses.training.checkpoints import Checkpoints
 from rvbench.defenses.training.collapse import collapsed_since
 from rvbench.defenses.training.compilation import compiled_blocks
-from rvbench.defenses.training.data import Split, augment, hold_out
+from rvbench.defenses.training.data import Split, augment, hold_out, mixed
 from rvbench.defenses.training.held_out import HeldOut
 from rvbench.defenses.training.parallel import divided, require_divisible
 from rvbench.defenses.training.replay import own_stream
@@ -63,6 +63,8 @@ class Trainer:
         if defense.train_size:
             training = Split(training.x[: defense.train_size], training.y[: defense.train_size])
         self.context = TrainingContext(task, training.to(device), validation.to(device), folder)
+        self.extra = images.extra.to(device) if images.extra else None
+        self.on_epoch: Callable[[list[dict[str, Any]]], None] | None = None  # gets the history so far
         with seeded("weights", defense.train_seed):
             self.model = defense.build(task).to(device)
             self.stages = defense.stages(self.model, self.context)
@@ -143,6 +145,8 @@ class Trainer:
 
     def batch(self, stage: Stage, rows: Tensor, epoch: int, step: int) -> Batch:
         x, y = self.context.training[rows]
+        if self.extra:
+            x, y = mixed(x, y, self.extra, self.defense.extra_images()[1])
         x, progress = augment(x, self.defense.shift, self.defense.flip), self.progress(stage, epoch, step)
         return Batch(x, y, epoch, step, self.steps_of(stage), progress, stage.optimizer_config.rate(progress))
 
@@ -205,6 +209,8 @@ class Trainer:
                     entry |= self._held_out_figures(stage)
                 shared = {"processes": processes()} if processes() > 1 else {}
                 position.history.append({"stage": stage.name, "epoch": position.epoch, **entry, **shared})
+                if self.on_epoch:
+                    self.on_epoch(position.history)
                 self._require_no_collapse(stage)
                 bar.set_postfix({name: entry[name] for name in ("loss", "validation") if name in entry}, refresh=False)
                 if not rank() and (self.checkpoints.is_due or position.epoch == stage.epochs):
