@@ -1,6 +1,7 @@
 from .api.audit import audit as audit
 from .api.autoattack import AutoAttack as AutoAttack
 from .api.certify import certify as certify
+from .api.cite import cite as cite
 from .api.compare import compare as compare
 from .api.corruptions import corruptions as corruptions
 from .api.detect import detect as detect

@@ -185,6 +185,7 @@ class Options(TypedDict, total=False):
     save_adv: Annotated[Location | None,
         Use(["run"], "FILE.npz|FOLDER", "Write the adversarial examples; to a folder only in 8 bits.")]
     show: Annotated[Location | None, Use(["run"], "FILE.png", "Draw some of the examples.")]
+    robustbench: Annotated[Location | None, Use(["run"], "FILE.json", "Write a submission to RobustBench.")]
     tensorboard: Annotated[Location | None, Use(["train"], "DIR", "Write each epoch's history for TensorBoard.")]
     html: Annotated[Location | None, Use(["leaderboard"], "DIR", "Also write a page that needs no network there.")]
     output: Annotated[Location | None,
@@ -195,6 +196,8 @@ class Options(TypedDict, total=False):
         Use(["tables"], _FORMATS, "The format of tables.", "markdown", flag="--format")]
     as_json: Annotated[bool,
         Use((*COMPUTING, *READING, "entries"), "", "Print records as JSON.", False, flag="--json", only="shell")]
+    cite: Annotated[bool,
+        Use(["run"], "", "Print a paragraph on the evaluation, with BibTeX, in place of tables.", False, only="shell")]
     fail_under: Annotated[float | None,
         Use(["run"], "FRACTION", "Exit 1 if a robust accuracy is below this.", only="shell")]
 # fmt: on

@@ -4,6 +4,7 @@ from typing import Any
 from rvbench.api.keywords import Planned, public
 from rvbench.api.measuring import finished, measured
 from rvbench.api.outputs import ExampleFiles, picture_path
+from rvbench.api.submission import Submission
 from rvbench.catalogue.series import Series
 from rvbench.catalogue.setup import Setup
 from rvbench.catalogue.source import source_for
@@ -61,6 +62,7 @@ def _of_series(setup: Setup, files: ExampleFiles) -> list[Any]:
 def _of_subjects(setup: Setup, subjects: list[Subject], files: ExampleFiles) -> list[Any]:
     options = setup.options
     files.require_room(subjects)
+    submission = Submission(setup, subjects) if options["robustbench"] else None
     source = source_for(setup, subjects)
     of_each = [curves(each, setup.methods.attacks, setup.threats, source=source, kept=files.kept) for each in subjects]
 
@@ -69,6 +71,8 @@ def _of_subjects(setup: Setup, subjects: list[Subject], files: ExampleFiles) -> 
 
     runs = measured(setup, subjects, [cell for cells in of_each for cell in cells], records)
     files.write(of_each[0])
+    if submission:
+        submission.write(runs)
     return with_published_figures(runs, [each.model.named for each in subjects]) if setup.goal == ORDINARY else runs
 
 

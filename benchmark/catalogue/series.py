@@ -16,8 +16,10 @@ from rvbench.models.series import epochs_of
 class Series:
     def __init__(self, setup: Setup) -> None:
         given, files = setup.options, setup.weight_files
-        if given["name"] or given["save_adv"] or given["show"]:
-            raise UserError("--name, --save-adv and --show are for one checkpoint. Give --weights one file.")
+        if given["name"] or given["save_adv"] or given["show"] or given["robustbench"]:
+            raise UserError(
+                "--name, --save-adv, --show and --robustbench are for one checkpoint. Give --weights one file."
+            )
         self.setup, self.epochs = setup, dict[str, int | None]()  # by the name of each model that has been loaded
         self._epochs, self._names = dict(zip(files, epochs_of(files), strict=True)), Counter[str]()
         size = 16 if given["workers"] or given["ray_address"] else 1  # each turn starts the workers anew

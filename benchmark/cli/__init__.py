@@ -25,7 +25,7 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "run": Command("Measure robust accuracy, for each defense or model, attack and radius."),
+    "run": Command("Measure robust accuracy, for each defense or model, attack and radius.", output.print_runs),
     "transfer": Command("Measure how examples made on one member, or one of several models, fool the others."),
     "audit": Command(
         "Check whether a robustness figure can be believed, and say what to do if not.", output.print_audits

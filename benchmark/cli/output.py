@@ -84,6 +84,15 @@ def print_tables(records: list[Any], options: Options) -> None:
     click.echo(remarks(records), err=options["table_format"] != "markdown", nl=False)
 
 
+def print_runs(records: list[Any], options: Options) -> None:
+    if options["cite"]:
+        from rvbench.api.cite import cite
+
+        click.echo(cite(records))
+    else:
+        print_tables(records, options)
+
+
 def print_audits(records: list[Any], options: Options) -> None:
     from rvbench.reports.audit import audit_reports
 

@@ -181,7 +181,7 @@ def _points(shard: AttackShard, target: Target, x: Tensor, y: Tensor, wanted: Te
 
 def _within_budget(shard: AttackShard, target: Target, x: Tensor, y: Tensor) -> tuple[Tensor, list[int]]:
     """The points, and the queries that each image took."""
-    points, spent = x.clone(), []
+    points, spent = x.clone(), list[int]()
     with true_float32(x.device), unchanged_weights(target):
         for rows in target.batches(len(x)):
             oracle = Oracle(target, x[rows].clone(), y[rows].clone(), shard.threat, shard.queries or 0)

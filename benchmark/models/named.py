@@ -32,6 +32,8 @@ class NamedModel:
     def names(self) -> Any:
         """The fields by which a record names this model."""
         names = {"defense": self.name, "defense_changes": self.changes}
+        if self.settings is None:
+            return {**names, "own_model": True}
         return {**names, "training": self.training} if self.training else names
 
     @property

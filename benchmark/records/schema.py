@@ -24,6 +24,7 @@ class Subject(TypedDict):
     defense: str
     defense_changes: Json
     name: NotRequired[str]  # from --name; printed but not stored
+    own_model: NotRequired[bool]  # a user's model, for which `profile` only sets the sizes of the evaluation
     training: NotRequired[Training]  # of a model that rvbench trained
     dataset: str
     profile: str
@@ -207,6 +208,8 @@ class PlannedJob(TypedDict):
     estimated_seconds: float | None
     target: NotRequired[str | int]
     eight_bit: NotRequired[bool]
+    queries: NotRequired[int]
+    own_model: NotRequired[bool]
 
 
 class PaperReport(TypedDict):

@@ -17,6 +17,8 @@ def upgraded(kind: str, record: Json) -> Json:
     if kind in ("runs", "transfers") and "training" not in record:
         settings = record.get("provenance", {}).get("defense_settings")
         record |= {"training": training_of(record["defense"], settings, parameters=None)} if settings else {}
+    if kind == "runs" and record.get("provenance", {}).get("defense_settings", {}) is None:
+        record["own_model"] = True
     if kind == "transfers" and "n_all_right" not in record:
         record |= dict.fromkeys(("n_all_right", "success_matrix", "success_rate", "success_ci95"))
     if kind == "papers" and record["job"]["kind"] == "history":

@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from rvbench.core.radius import format_eps
 from rvbench.records.summaries import attack_label, defense_label
-from rvbench.reports.labels import Record, detector_label, threat_label
+from rvbench.reports.labels import Record, detector_label, model_heading, threat_label
 from rvbench.reports.tables import Cell, Table, in_percent, number, percent
 
 Column = Callable[[Record], Cell | Mapping[str, Cell]]  # a mapping fills several columns, under its own headings
@@ -15,13 +15,14 @@ Column = Callable[[Record], Cell | Mapping[str, Cell]]  # a mapping fills severa
 
 def listing(caption: str, headings: Sequence[str], records: Iterable[Record]) -> Table:
     """A row for each record. A heading that is not in COLUMNS names a field, which is shown as it is."""
-    rows = []
+    rows, records = [], list(records)
+    renamed = {"defense": model_heading(records)}
     for record in records:
         row: dict[str, Cell] = {}
         for heading in headings:
             cell = COLUMNS[heading](record) if heading in COLUMNS else str(record[heading] or "")
             row |= cell if isinstance(cell, Mapping) else {heading: cell}
-        rows.append(row)
+        rows.append({renamed.get(heading, heading): cell for heading, cell in row.items()})
     return Table.of(caption, rows)
 
 
@@ -69,6 +70,7 @@ CERTIFIED, DRIVEN = share("certified_accuracy", "certified_ci95"), share("succes
 
 COLUMNS: Mapping[str, Column] = {
     "defense": defense_label,
+    "profile": lambda record: "" if record.get("own_model") else record["profile"],
     "attack": attack_label,
     "threat": threat_label,
     "clean %": CLEAN,

@@ -1,7 +1,7 @@
 """The words for a record's threat, images and detector, which tables and plots share."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rvbench.core.radius import format_eps
@@ -19,7 +19,12 @@ def threat_label(record: Record) -> str:
 
 
 def scale(record: Record) -> str:
-    return f"{record['dataset']}, profile {record['profile']}, n = {record['n']}, seed {record['seed']}"
+    profile = "" if record.get("own_model") else f", profile {record['profile']}"
+    return f"{record['dataset']}{profile}, n = {record['n']}, seed {record['seed']}"
+
+
+def model_heading(records: Iterable[Record]) -> str:
+    return "model" if any(record.get("own_model") for record in records) else "defense"
 
 
 def scales(records: Sequence[Record]) -> str:

@@ -6,7 +6,7 @@ from itertools import groupby
 from rvbench.records.ranking import board_of
 from rvbench.records.summaries import defense_label
 from rvbench.reports.columns import duration, listing
-from rvbench.reports.labels import Record, distinct_labels, scale, scales, threat_label
+from rvbench.reports.labels import Record, distinct_labels, model_heading, scale, scales, threat_label
 from rvbench.reports.tables import Table, in_percent, pivot
 
 Records = Sequence[Record]
@@ -75,9 +75,10 @@ def distances(records: Records) -> Iterator[Table]:
 
 def corruptions(records: Records) -> Iterator[Table]:
     """A record without a severity is the mean over them."""
+    heading = model_heading(records)
     cells = (
         (
-            {"defense": defense_label(record), "corruption": record["corruption"]},
+            {heading: defense_label(record), "corruption": record["corruption"]},
             str(record["severity"] or "all severities"),
             in_percent(record["accuracy"], None if record["severity"] else record["ci95"]),
         )

@@ -149,7 +149,19 @@ class Measurement(Task):
 
     def planned_fields(self) -> Json:
         names = self.names()
-        shown = ("dataset", "profile", "n", "seed", "attack", "norm", "eps", "target", "eight_bit")
+        shown = (
+            "dataset",
+            "profile",
+            "n",
+            "seed",
+            "attack",
+            "norm",
+            "eps",
+            "target",
+            "eight_bit",
+            "queries",
+            "own_model",
+        )
         return {name: names[name] for name in shown if name in names}
 
     @property

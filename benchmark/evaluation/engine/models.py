@@ -74,7 +74,7 @@ class Model(Task):
             return self.base.named
         assert isinstance(recipe, recipes.Recipe)
         with seeded("plan_work"):
-            return NamedModel(self.name, recipe.defense.build(recipe.task))
+            return NamedModel(self.name, recipe.defense.build(recipe.task), settings={})
 
 
 def _existing(weights: Weights) -> Any:

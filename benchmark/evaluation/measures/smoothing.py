@@ -49,7 +49,7 @@ class Smoothing(Measure):
         return {"norm": "l2", **asdict(self)}
 
     @torch.no_grad()
-    def values(self, target: Target, x: Tensor, y: Tensor, *, is_first: bool) -> list[float | None]:
+    def values(self, target: Target, x: Tensor, y: Tensor) -> list[float | None]:
         if target.randomized or target.company is not None:
             raise UserError(
                 "Smoothing needs independent draws, so the model's answer must depend on the image alone. Give the "

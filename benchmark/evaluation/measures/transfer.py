@@ -57,6 +57,7 @@ class Members(Task):
 
     def names(self) -> Json:
         whole = {"defense": str(self), "defense_changes": {}} if len(self.models) > 1 else self.models[0].named.names()
+        whole |= {"own_model": True} if all(model.named.settings is None for model in self.models) else {}
         members = list(map(str, self.subjects))
         return {"ensemble": whole["defense"], **whole, **self.conditions.fields(), "members": members}
 
