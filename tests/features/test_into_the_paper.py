@@ -47,13 +47,13 @@ def test_a_users_model_is_no_defense_and_has_no_profile(robust):
 
 
 class Fragile(Linear):
-    """Its margins are far smaller than any radius, and with so many classes few images are left to attack."""
+    """It is right on few images, and any change gives another answer."""
 
     def __init__(self):
-        super().__init__(100, shape=(3, 32, 32))
+        super().__init__(1000, shape=(3, 4, 4))
 
     def forward(self, x):
-        return super().forward(x) / 100
+        return (100 * super().forward(x[..., ::8, ::8])).sin()
 
 
 @needs_shared
