@@ -59,7 +59,10 @@ def perturb(
 
         def objective(points: Tensor, _: Tensor) -> LossAndMargin:
             """Against fixed probabilities, the cross-entropy has the gradient of the divergence."""
-            total = functional.cross_entropy(as_logits(module(points), len(points)), wanted, reduction="sum")
+            output = module(points)
+            is_plain = isinstance(output, Tensor) and output.ndim == 2 and output.shape[1] > 1  # saves a copy a step
+            logits = output.float() if is_plain else as_logits(output, len(points))
+            total = functional.cross_entropy(logits, wanted, reduction="sum")
             if not total.requires_grad:
                 raise UserError("No gradient reaches the images. Look for no_grad, detach or numpy in forward.")
             return LossAndMargin(total, total)

@@ -17,7 +17,7 @@ from rvbench.records import schema
 from rvbench.records.store import Store
 
 STORE = ROOT / "tests/formats/v1/store"
-ONLY_IN_THE_SHELL = {"as_json", "table_format", "fail_under", "config", "results"}
+ONLY_IN_THE_SHELL = {"cite", "as_json", "table_format", "fail_under", "config", "results"}
 
 
 @pytest.mark.parametrize("name", main.commands)
