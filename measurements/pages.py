@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import rvbench
-from page_parts import findings, flags, settings, stores
+from page_parts import evidence, findings, flags, settings, stores
 from page_parts.stores import RESULTS, archive
 from rvbench.core.outputs import keep_ledger_in
 from rvbench.papers.experiment import load_papers
@@ -26,6 +26,8 @@ PARTS: dict[str, Callable[..., str]] = {
     **{"worst": findings.worst, "gpu": findings.on_a_gpu, "classifiers": findings.classifiers},
     **{"scoring": findings.scoring, "detectors": findings.detectors, "ensembles": findings.ensembles},
     **{"runs": stores.runs, "transfers": stores.transfers, "detections": stores.detections},
+    **{"summary": evidence.summary, "cases": evidence.cases, "rivals": evidence.rivals, "sources": evidence.sources},
+    **{"ablation": evidence.ablation, "moves": evidence.moves, "constants": evidence.constants},
     "flags": flags.table,
 }
 
