@@ -1,93 +1,70 @@
-"""The search for minimal distances beside FMN and DDN of adversarial-library, in one process and in CPU time.
+"""Set the search for minimal distances beside FMN of adversarial-library, and beside `run` at three radii.
 
-pip install --no-deps --target /tmp/rivals adv-lib
-PYTHONPATH=/tmp/rivals python tests/speed/distances.py [--n 64] [--norms l2 linf] [SUBJECT ...]
+pip install --no-deps adv-lib
+python measurements/distances.py --model net.py:build --dataset cifar10 --norms linf l2
 
-It needs the published models in a folder ../shared beside the checkout. Medians are over the images that are right
-when clean, with an infinite distance where nothing was found. FMN's default is 10 steps, so it also runs with 100, as
-DDN does by default. FMN counts values in L0, and is measured here in pixels like the search.
+Times are CPU times. FMN takes 100 steps. It counts values in L0, and is measured here in pixels like the search.
 """
 
 import argparse
-import runpy
+import importlib
+import logging
 import sys
 import time
-from functools import partial
 from pathlib import Path
 from unittest.mock import MagicMock
 
 import torch
+from torch import Tensor, nn
 
-from rvbench.attacks.minimal_distance import nearest_adversarial
+import rvbench
 from rvbench.core.devices import keep_freed_memory
 from rvbench.core.norms import NORMS
-from rvbench.core.target import Target
 from rvbench.data import open_dataset
+from rvbench.models.loading import load_model
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-from helpers import SHARED
-
-TUNED_ON = ["mnist_wong_kolter", "cifar10_mmr_universal"]  # on test images from 9,000 on
-UNSEEN = ["mnist_salman_mlp", "mnist_fast_at", "cifar10_resnet2b_adv"]  # never tune the search on these
 ORDERS = {"linf": float("inf"), "l2": 2, "l1": 1, "l0": 0}
-FEW_STEPS = 5
 
 
-def methods(norm):
-    sys.modules["visdom"] = MagicMock()  # the library imports it for plots
-    from adv_lib.attacks import ddn, fmn
-
-    def ours(model, x, y, **settings):
-        return nearest_adversarial(Target(model), x, y, norm, **settings)
-
+def fmn_distances(model: nn.Module, x: Tensor, y: Tensor, norm: str) -> Tensor:
     # Linf needs longer steps than the library's default, which is the same for all norms.
-    long_fmn = partial(
-        fmn, norm=ORDERS[norm], steps=100, **{"\N{GREEK SMALL LETTER ALPHA}_init": 10} if norm == "linf" else {}
-    )
-    return {
-        "rvbench": ours,
-        "FMN 100": long_fmn,
-        **({"DDN 100": ddn} if norm == "l2" else {}),
-        f"rvbench {FEW_STEPS}": partial(ours, steps=FEW_STEPS),
-        "FMN 10": partial(fmn, norm=ORDERS[norm]),
-    }
+    settings = {"\N{GREEK SMALL LETTER ALPHA}_init": 10} if norm == "linf" else {}
+    points = sys.modules["adv_lib.attacks"].fmn(model, x, y, norm=ORDERS[norm], steps=100, **settings).detach()
+    return NORMS[norm].length(points - x).where(model(points).argmax(1) != y, torch.inf)
 
 
-def load(subject, rows):
-    builders = runpy.run_path(SHARED / "models/subjects.py") | runpy.run_path(SHARED / "models/published.py")
-    data = "cifar10" if subject.startswith("cifar") else str(SHARED / "data/mnist_test.npz")
-    model, (x, y) = builders[subject]().requires_grad_(False), open_dataset(data, SHARED / "data").test[rows]
-    right = model(x).argmax(1) == y
-    return model, x[right], y[right]
-
-
-def measure(method, model, x, y, norm):
-    torch.manual_seed(0)
+def compare(model: nn.Module, x: Tensor, y: Tensor, norm: str) -> None:
     started = time.process_time()
-    points = method(model, x, y).detach()
-    seconds = time.process_time() - started
-    return NORMS[norm].length(points - x).where(model(points).argmax(1) != y, torch.inf), seconds
+    ours = rvbench.distances(model, (x, y), norm=norm)
+    between = time.process_time()
+    theirs = fmn_distances(model, x, y, norm)
+    print(f"{norm}: median {ours.distance.median():.3g} in {between - started:.1f} s; ", end="")
+    print(f"FMN {theirs.median():.3g} in {time.process_time() - between:.1f} s")
+    for share in (0.25, 0.5, 0.75):
+        eps = float(f"{ours.distance.quantile(share, interpolation='lower'):.2g}")
+        run = rvbench.evaluate(model, (x, y), eps=eps, norm=norm).robust_accuracy
+        print(f"  at {eps:g}, distances leave {ours.accuracy_at(eps):.1%} and run {run:.1%}", flush=True)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("subjects", nargs="*", default=TUNED_ON + UNSEEN)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--dataset", default="cifar10")
+    parser.add_argument("--data-dir", type=Path)
     parser.add_argument("--norms", nargs="+", default=list(ORDERS))
-    parser.add_argument("--n", type=int, default=64)
+    parser.add_argument("--n", type=int, default=100, help="of these first images, those that are right are used")
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    keep_freed_memory()  # both sides gain from it
-    for subject in arguments.subjects:
-        model, x, y = load(subject, slice(arguments.n))
-        for name in ("rvbench", "FMN 10"):  # the first calls are not timed
-            methods("l2")[name](model, x[:2], y[:2])
-        for norm in arguments.norms:
-            print(f"{subject}, {norm}, {len(x)} of {arguments.n} right when clean")
-            for name, method in methods(norm).items():
-                distances, seconds = measure(method, model, x, y, norm)
-                found = int(distances.isfinite().sum())
-                print(f"  {name:10} median {distances.median():8.4g}  found {found:4}  {seconds:6.2f} s", flush=True)
+    sys.modules["visdom"] = MagicMock()  # the library imports it for plots
+    importlib.import_module("adv_lib.attacks")
+    model = load_model(arguments.model).model.eval().requires_grad_(False)
+    x, y = open_dataset(arguments.dataset, arguments.data_dir).test[: arguments.n]
+    right = model(x).argmax(1) == y
+    rvbench.distances(model, (x[right][:2], y[right][:2]), steps=2)  # imports are not timed
+    for norm in arguments.norms:
+        compare(model, x[right], y[right], norm)
 
 
 if __name__ == "__main__":
+    keep_freed_memory()  # both sides gain from it
+    logging.disable(logging.WARNING)
     main()

@@ -184,3 +184,12 @@ def test_workers_give_the_verdicts_of_one_process(tmp_path):
     cli_json(*run, "--workers", 2)
     cli_json(*run, "--results", "here")
     assert verdicts("results") == verdicts("here")
+
+
+def test_cascade_replays_its_gradient_and_is_still_exact(monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(1) or replay(graph))
+    model, x, y = linear_problem(n=512)
+    exact = model.exactly_robust(x, y, 0.02)
+    result = rvbench.evaluate(model, (x, y), eps=0.02, device="cuda", batch_size=128)
+    assert torch.equal(result.robust, exact) and len(replays) > 20

@@ -125,3 +125,13 @@ def test_least_likely_step_is_eq_3(printed_sign, sign):
         gradient = model((image + noise)[None]).softmax(1)[0] @ model.weight - model.weight[least_likely]
         delta = (noise + sign * 0.05 * gradient.sign().view_as(noise)).clamp(-0.05, 0.05)
         torch.testing.assert_close(point, image + delta)
+
+
+def test_pma_is_exact_on_two_classes_and_spends_two_runs_on_a_survivor():
+    model, x, y = linear_problem(2, n=32)
+    result = rvbench.evaluate(model, (x, y), "pma", 0.02)
+    assert torch.equal(result.robust, model.exactly_robust(x, y, 0.02))
+    assert (
+        rvbench.evaluate(model, (x[result.robust], y[result.robust]), "pma", 0.02).backward_passes
+        == 200 * result.robust.sum()
+    )
