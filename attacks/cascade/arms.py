@@ -64,6 +64,8 @@ class Arms:
     def choose(self, move: Move, count: int, steps: int) -> Tensor:
         """The arms on which a run of so many steps is likeliest to pay. The nearest may come several times."""
         schedule, ranks, is_out = self.schedule, self.distances().log(), self.problem.is_broken[:, None]
+        if self.problem.noise:  # an image that is wrong on most draws has little left to lose
+            ranks = ranks + (self.problem.margins / self.problem.noise).clamp_min(0).square()[:, None] / 2
         if move.explores:
             ranks = schedule.trust * ranks + torch.empty_like(ranks).exponential_().log()
         if move.start in ("best", "near_best"):

@@ -23,6 +23,8 @@ def gradient_runs(table: Arms, source: Source, chosen: Mapping[str, Tensor], ste
     """Run each move on its arms, all in one batch whose size stays the same. Nothing here waits for the device."""
     problem, schedule, is_sparse = table.problem, table.schedule, table.problem.norm.is_sparse
     moves, groups = [MOVES[name] for name in chosen], list(chosen.values())
+    steps += round(problem.noisiness * schedule.noisy_steps)
+    least_step = problem.noisiness * schedule.noisy_step * (source.view.kind != "orthogonal")
 
     def column(values: list[float]) -> Tensor:
         return per_image(
@@ -37,7 +39,7 @@ def gradient_runs(table: Arms, source: Source, chosen: Mapping[str, Tensor], ste
     points, arms = map(torch.cat, zip(*starts, strict=True))
     images, wanted = arms // table.width, table.wanted.flatten()[arms]
     y, radii, widening = problem.y[images], problem.radii[images], column(widenings)
-    first_steps = column([move.step * (schedule.sparse_step if is_sparse else 1) for move in moves])
+    first_steps = column([max(move.step, least_step) * (schedule.sparse_step if is_sparse else 1) for move in moves])
     softness = column([move.softness for move in moves]).flatten()
     softness *= torch.empty_like(softness).uniform_(-schedule.jitter, schedule.jitter).exp_()
     softness = softness.where(softness < 1, schedule.sparse_softness * softness) if is_sparse else softness

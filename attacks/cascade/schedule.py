@@ -36,6 +36,7 @@ MOVES = {
     "gentle": Move("known", 0.3, 0.03, share=4),
     "explore": Move("noise", 2.0, 2.0, explores=True),
     "borrow": Move("borrowed", 1.0, 0.15, explores=True),
+    "cross": Move("noise", 1.0, 0.4, share=3, widening=2.5),
     "wide": Move("blocks", 2.5, 4.0, explores=True, widening=6.0),
 }
 
@@ -55,9 +56,9 @@ class Schedule:
     # Rounds
     opening_steps: int = 2
     rungs: tuple[Rung, ...] = (
-        Rung(4, ("blocks", "explore"), 0.3, 2),
+        Rung(4, ("blocks", "explore"), 0.2, 2),
         Rung(10, ("blocks", "soft", "borrow", "wide"), 1.0, 2),
-        Rung(20, ("blocks", "soft", "near_best", "polish", "borrow", "wide"), 4.0, 4),
+        Rung(20, ("blocks", "soft", "near_best", "polish", "cross", "borrow", "wide"), 4.0, 6),
     )
     rows: float = 0.125  # of a round of 10 steps on a CPU, as a share of the images
     least_rows: int = 16
@@ -79,7 +80,7 @@ class Schedule:
 
     # Pay, which is counted in images
     near: float = 0.1  # the distance at which an image counts as half broken
-    promise: float = 0.5  # the weight of an image that has only come nearer
+    promise: float = 0.25  # the weight of an image that has only come nearer
     surprise: float = 1.2  # a fall in an arm's log distance beyond this pays too, since the ranking did not foresee it
     go_on: float = 2.0  # a round that pays this much is repeated before the next kind is tried
     move_memory: float = 0.9
@@ -87,10 +88,11 @@ class Schedule:
 
     # The end
     patience: float = 0.5  # the share of the rounds' passes over which pay is summed
-    most_patience: float = 2.5  # prices
+    most_patience: float = 1.5  # prices
     least_patience: int = 1500  # passes
+    earned_patience: int = 700  # or so many for each image that the rounds have broken, if that is more
     rough_patience: int = 4  # times as many in L1 and L0, and behind a detector
-    price: float = 10_000  # the passes that one more broken image is worth
+    price: float = 20_000  # the passes that one more broken image is worth
     least_pay: float = 0.3
     least_budget: int = 0  # passes for each image that is left
     budget: int = 2000  # the most passes for each image, counting at least 100 images
@@ -105,9 +107,10 @@ class Schedule:
     ratings: int = 16  # the draws that compare two points of a very noisy model
     very_noisy: float = 0.1  # a deviation, as a share of the usual margin
     quietest: float = 0.1  # the least deviation at a point, as a share of that at the images
-    noisy_steps: int = 10  # added to the opening, since noise makes every image count
-    noisy_budget: int = 450  # added to the least budget, since one round gains too little to measure
+    noisy_steps: int = 10  # added to every run
+    noisy_step: float = 0.7  # the least first step
+    noisy_budget: int = 700  # added to the least budget, since one round gains too little to measure
     noisy_smoothing: float = 0.6
 
 
-SCHEDULES = {"standard": Schedule(), "thorough": Schedule(price=40_000, least_budget=400, budget=8000)}
+SCHEDULES = {"standard": Schedule(), "thorough": Schedule(price=80_000, least_budget=400, budget=8000)}

@@ -82,10 +82,9 @@ class Search:
     def open(self, source: Source) -> None:
         """Every image gets a few steps towards its likeliest wrong class, and a prediction for each of the others."""
         table, draws = self.table, self.problem.draws(self.schedule.rungs[0].draws)
-        steps = self.schedule.opening_steps + round(self.problem.noisiness * self.schedule.noisy_steps)
         source.view.announce(self.problem.target)
         for images in self._batches(draws):
-            gradient_runs(table, source, {"opening": images * table.width}, steps, draws)
+            gradient_runs(table, source, {"opening": images * table.width}, self.schedule.opening_steps, draws)
         for images in self._batches(draws) if table.width > 1 else ():
             linear_steps(table, source, images, is_opening=True)
 
@@ -104,8 +103,9 @@ class Search:
             if self.problem.norm.is_sparse or isinstance(self.problem.target.model, Guarded)
             else 1
         )
-        spent = self.passes - self.history[0].passes
-        window = max(min(schedule.patience * spent, schedule.most_patience * schedule.price * self.scale), least)
+        spent, earned = self.passes - self.history[0].passes, schedule.earned_patience * (self.history[0].left - left)
+        most = schedule.most_patience * schedule.price * self.scale
+        window = max(min(max(schedule.patience * spent, earned), most, spent), least)
         pay = sum(entry.pay for entry in self.history if entry.passes > self.passes - window)
         owed = schedule.least_budget + schedule.noisy_budget * self.problem.noisiness
         worth = window / schedule.price / (4 if self.estimates else 1)

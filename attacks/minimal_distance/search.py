@@ -24,10 +24,10 @@ RANKED = 9  # the likeliest wrong classes, whose boundaries are estimated
 TRIALS, TRIAL_SHARE = 2, 0.12  # the nearest of those get a short run each, with this share of the steps
 LONG_SHARE, REFINING_SHARE, REFINING_RATE = 0.35, 0.2, 0.3
 DISTANT_STARTS = 16
-INSIDE, DEEPER, DEEPEST = 0.97, 5, 0.5  # cascade searches within such a share of each distance,
+INSIDE, DEEPER, DEEPEST = 0.99, 6, 0.5  # cascade searches within such a share of each distance,
 LAST_GAIN, MOST_TURNS = 0.004, 24  # until the distances fall by less than this on average
 # A small gain on one image seldom changes the accuracy at a given radius, so it is worth fewer passes than usual.
-SCHEDULE = Schedule(price=600, promise=0.1, least_patience=500)
+SCHEDULE = Schedule(price=1500, promise=0.1, least_patience=500, earned_patience=0)
 
 
 def nearest_adversarial(target: Target, x: Tensor, y: Tensor, norm: str, steps: int = STEPS) -> Tensor:
@@ -72,14 +72,13 @@ def _search_batch(target: Target, x: Tensor, y: Tensor, norm: str, steps: int) -
         if not len(rows := rows[nearest.distances[rows] > (norm == "l0")]):
             break
         _look_inside(target, boundary, nearest, rows, shares[rows], steps)
-        # After a gain the next look goes deeper. An image is done once the nearest look has failed.
-        has_gained = nearest.distances < history[-1]
-        rows = rows[(has_gained | (shares < INSIDE))[rows]]
-        shares = shares.pow(DEEPER).clamp(min=DEEPEST).where(has_gained, INSIDE)
+        shares = (
+            shares.pow(DEEPER).clamp(min=DEEPEST).where(nearest.distances < history[-1], INSIDE)
+        )  # deeper after a gain
         history.append(nearest.distances)
         if (history[-3:][0] / nearest.distances).log().nanmean() < LAST_GAIN:
             break
-    bisect(boundary, nearest, INSIDE, 4)
+    bisect(boundary, nearest, 0.97, 4)
     return x.index_put((right,), nearest.points)
 
 

@@ -28,7 +28,7 @@ ABLATIONS = {
     "without softening": changed(softens=False),
     "without soft and explore": without_moves("soft", "explore"),
     "without borrow": without_moves("borrow"),
-    "without wide": without_moves("wide"),
+    "without wide and cross": without_moves("wide", "cross"),
     "without polish and near_best": without_moves("polish", "near_best"),
     "without windows": changed(queries=0),
     "without the ranking": changed(floor=1e3),  # all distances are then alike, so only broken images pay

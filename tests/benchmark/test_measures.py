@@ -58,7 +58,7 @@ def test_a_misleading_gradient_changes_no_distance_by_much():
 
     model, x, y = linear_problem(n=16)
     right, misled = (rvbench.distances(each, (x, y)).distance for each in (model, Misleading()))
-    torch.testing.assert_close(misled, right, rtol=0.035, atol=0)  # cascade looks within 97% of each
+    torch.testing.assert_close(misled, right, rtol=0.02, atol=0)  # cascade looks within 99% of each
 
 
 def test_tables_show_the_truth_between_two_figures(problem):
