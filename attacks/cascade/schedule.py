@@ -65,7 +65,8 @@ class Schedule:
     queries: int = 24  # in a round of windows; 0 leaves those rounds out
     areas: tuple[float, float] = (0.05, 0.002)  # of the first and the last window, as shares of the image
     windows_share: float = 0.3
-    misleading: float = 0.4  # windows that lower the median log distance so much do better than gradients
+    stuck: float = 0.9  # gradients mislead if the opening gains nothing on this share of the images,
+    misleading: float = 0.4  # or if windows lower the median log distance by this much
 
     # Runs
     last_step: float = 0.02

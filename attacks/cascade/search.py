@@ -65,7 +65,10 @@ class Search:
         """Returns whether the search settled within its budget."""
         if self.sources:
             self.open(self.sources[0])
-        self.history.append(Entry(self.passes, 0.0, len(self.problem.left())))
+        left = self.problem.left()
+        if (self.table.best <= self.table.clean)[left, 0].float().mean() > self.schedule.stuck:
+            self.add_estimates()
+        self.history.append(Entry(self.passes, 0.0, len(left)))
         chosen = None
         while self.history[-1].left:
             if untried := [each for each in self.rounds if not each.account.spent]:
