@@ -16,37 +16,34 @@ class Arms:
 
     def __init__(self, problem: Problem, view: View) -> None:
         self.problem, self.view, self.schedule = problem, view, problem.schedule
-        outputs = self._clean_outputs()
-        self.wanted = self._classes(outputs)
+        parts = self._clean_outputs()
+        self.wanted = self._classes([outputs for _, outputs in parts])
         self.width = self.wanted.shape[1]
-        self.clean = self.leads(outputs, torch.arange(len(problem.x), device=problem.x.device))
+        self.clean = torch.cat([self.leads(outputs, images) for images, outputs in parts])
         self.best, self.steps = self.clean.clone(), torch.zeros_like(self.clean)
         self.offered, self.borrowed = self.clean.new_zeros(2, len(self.clean))  # how often each perturbation was
 
     @torch.no_grad()
-    def _clean_outputs(self) -> Outputs:
+    def _clean_outputs(self) -> list[tuple[slice, Outputs]]:
         problem = self.problem
         if self.view.kind == "plain" and not isinstance(problem.target.model, Guarded):
-            return Outputs(problem.clean_logits[None], problem.clean_logits[None])
+            return [(slice(None), Outputs(problem.clean_logits[None], problem.clean_logits[None]))]
         draws = problem.draws(self.schedule.ratings // 4)
-        parts = [self.view.forward(problem.x[part], draws) for part in problem.target.batches(len(problem.x), draws)]
-        depth = min(len(part.scores) for part in parts)
-        scores = torch.cat([part.scores[:depth] for part in parts], 1)
-        alarms, barred = ([each for part in parts if (each := part[field]) is not None] for field in (2, 3))
-        return Outputs(scores, scores, *(torch.cat(each, 1) if each else None for each in (alarms, barred)))
+        parts = problem.target.batches(len(problem.x), draws)
+        return [(part, self.view.forward(problem.x[part], draws)) for part in parts]
 
-    def _classes(self, outputs: Outputs) -> Tensor:
-        y, scores, schedule = self.problem.y, outputs.scores.mean(0), self.schedule
+    def _classes(self, parts: list[Outputs]) -> Tensor:
+        y, scores, schedule = self.problem.y, torch.cat([each.scores.mean(0) for each in parts]), self.schedule
         if self.problem.goal.targeted:
             return y[:, None]
         wrong = scores.shape[1] - 1
         classes = rivals(scores, y, schedule.classes if wrong <= schedule.classes else schedule.many_classes)
         # One more arm follows whichever class leads on its way. Votes and draws can be lost to several at once.
-        if wrong > classes.shape[1] or (wrong > 1 and (len(outputs.scores) > 1 or self.problem.noisiness > 0.5)):
+        if wrong > classes.shape[1] or (wrong > 1 and (len(parts[0].scores) > 1 or self.problem.noisiness > 0.5)):
             return torch.cat([classes, torch.full_like(classes[:, :1], ANY_CLASS)], 1)
         return classes
 
-    def leads(self, outputs: Outputs, images: Tensor) -> Tensor:
+    def leads(self, outputs: Outputs, images: Tensor | slice) -> Tensor:
         """Of every arm of `images`."""
         goal, y = self.problem.goal, self.problem.y[images]
         return torch.stack([self.view.lead(goal, outputs, y, each) for each in self.wanted[images].T], 1).float()
@@ -96,7 +93,7 @@ class Arms:
         if held is None:
             return promise.masked_fill(scores.margin > problem.needed, 1.0) * ~was_broken
         now, before = (torch.special.ndtr(each.margin / problem.noise) for each in (scores, held))
-        return (promise + (now - before).clamp_min(0)).clamp_max(1) * ~was_broken
+        return (promise + (now - before - self.schedule.luck).clamp_min(0)).clamp_max(1) * ~was_broken
 
     def _promise(self, image_was: Tensor, arm_was: Tensor, now: Tensor) -> Tensor:
         """The pay of a run that brings its image nearer without breaking it."""

@@ -107,6 +107,7 @@ class Schedule:
     settled: float = 3.0  # deviations of the noise, beyond which about one draw in 700 goes the other way
     ratings: int = 16  # the draws that compare two points of a very noisy model
     very_noisy: float = 0.1  # a deviation, as a share of the usual margin
+    luck: float = 0.25  # of an image; a smaller gain may come from the draws alone, and pays nothing
     quietest: float = 0.1  # the least deviation at a point, as a share of that at the images
     noisy_steps: int = 10  # added to every run
     noisy_step: float = 0.7  # the least first step

@@ -71,11 +71,13 @@ class Search:
         self.history.append(Entry(self.passes, 0.0, len(left)))
         chosen = None
         while self.history[-1].left:
+            is_spent = self.passes > self.schedule.budget * max(self.pool, 100) * (4 if self.estimates else 1)
             if untried := [each for each in self.rounds if not each.account.spent]:
-                chosen = chosen if chosen and self.history[-1].pay >= self.schedule.go_on * self.scale else untried[0]
+                goes_on = self.history[-1].pay >= self.schedule.go_on * self.scale and not is_spent
+                chosen = chosen if chosen and goes_on else untried[0]
             elif self._has_settled():
                 break
-            elif self.passes > self.schedule.budget * max(self.pool, 100) * (4 if self.estimates else 1):
+            elif is_spent:
                 return False
             else:
                 chosen = max(self.rounds, key=lambda each: each.account.claim(self.scale))

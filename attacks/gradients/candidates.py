@@ -70,7 +70,7 @@ def _views(target: Target, x: Tensor, y: Tensor) -> list[View]:
     views += _repaired_views(fast, views[0], probe, y, gradient)
     if isinstance(model, Guarded):
         return [*views, replace(views[-1], kind="orthogonal", description="the classifier and its detector in turn")]
-    views += _choice_views(fast, views[0], probe)
+    views += _choice_views(fast, views[0], probe, y)
 
     others = []
     if gradient is None:
@@ -85,7 +85,7 @@ def _views(target: Target, x: Tensor, y: Tensor) -> list[View]:
     return views + _with_new_gradients([adjust(view) for view in others], views, probe, y)
 
 
-def _choice_views(target: Target, plain: View, probe: Tensor) -> list[View]:
+def _choice_views(target: Target, plain: View, probe: Tensor, y: Tensor) -> list[View]:
     def forward(points: Tensor, draws: int) -> Outputs:
         # Without a gradient, nothing would tell which comparisons depend on the image.
         with torch.enable_grad(), Choices(len(points)) as choices:
@@ -95,14 +95,16 @@ def _choice_views(target: Target, plain: View, probe: Tensor) -> list[View]:
             target.count_backward(outputs.scores, len(points))
         return outputs if points.requires_grad else Outputs(*tree_map_only(Tensor, Tensor.detach, tuple(outputs)))
 
-    def count() -> int:
+    def trial() -> list[View]:
         with torch.enable_grad(), Choices(len(probe)) as choices:
-            plain.forward(probe.clone().requires_grad_(), 1)
-        return choices.count
+            outputs = plain.forward(probe.clone().requires_grad_(), 1)
+        if choices.with_branches(outputs).barred is not None:
+            return [View(forward, "branches", "every branch of the model's choices", error=plain.error)]
+        view = View(forward, "choices", "the expected result of the model's choices", error=plain.error)
+        return _with_new_gradients([view], [plain], probe, y) if choices.count else []
 
-    return (
-        [View(forward, "choices", "every branch of the model's choices", error=plain.error)] if attempt(count) else []
-    )
+    # Branches would change the statistics of a batch.
+    return (attempt(trial) or []) if target.company is None else []
 
 
 def _with_edge_pixels(x: Tensor) -> Tensor:

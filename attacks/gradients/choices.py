@@ -6,8 +6,8 @@ branch, so that a search can aim at the branch that is easiest both to reach and
 choice of its own, the result gets the gradient of its expectation.
 """
 
-from collections.abc import Callable
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
@@ -23,13 +23,21 @@ from rvbench.core.devices import attempt
 
 # The log odds of a comparison that is as clear as the mean one, where an image has few of them and where it has many.
 _SHARP, _SOFT = 10.0, 2.0
-_MOST_OUTCOMES = 16
+_MOST_OUTCOMES, _MASKED = 16, 1e4
+_WINNERS = {"argmax": 1, "max": 1, "topk": 1, "argmin": -1, "min": -1}  # topk only for the single highest
 _RESHAPING = {"view", "reshape", "unsqueeze", "squeeze", "expand", "expand_as", "view_as", "flatten", "getitem"}
 
 
 class _Outcome(NamedTuple):
+    """What a tensor would be after some choices. `picks` has, for each of those, the option taken and its chance."""
+
     value: Tensor
-    chance: Tensor  # with one axis, of each image; otherwise of each element
+    picks: dict[int, tuple[int, Tensor]]
+
+    @property
+    def chance(self) -> Tensor:
+        """With one axis it is that of each image, and otherwise of each element."""
+        return reduce(torch.mul, (chance for _, chance in self.picks.values()))
 
 
 class Choices(TorchFunctionMode):
@@ -42,60 +50,100 @@ class Choices(TorchFunctionMode):
 
     def with_branches(self, outputs: Outputs) -> Outputs:
         """The scores of every branch, with how far each is from being taken, if they could be followed to the end."""
-        if id(outputs.scores) not in self._uncertain or len(outputs.scores) > 1:
+        _, outcomes = self._uncertain.get(id(outputs.scores), (None, []))
+        if (
+            not outcomes
+            or len(outputs.scores) > 1
+            or any(each.value.shape != outputs.scores.shape for each in outcomes)
+        ):
             return outputs
-        values, chances = zip(*self._uncertain[id(outputs.scores)][1], strict=True)
-        barred = -torch.stack(chances).clamp(1e-35, 1 - 1e-6).logit() / _SHARP
-        return outputs._replace(scores=torch.cat(values), barred=barred)
+        barred = -torch.stack([each.chance for each in outcomes]).clamp(1e-35, 1 - 1e-6).logit() / _SHARP
+        return outputs._replace(scores=torch.cat([each.value for each in outcomes]), barred=barred)
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
-        result = func(*args, **kwargs)
-        if name != "__getitem__" and acts_on_original(name):
-            return result
-        name, chosen = name.strip("_"), result[1] if name == "max" and isinstance(result, tuple) else result
+        if name in ("__get__", "__set__"):
+            return func(*args, **kwargs)
+        if kwargs.get("inplace") or (name != "__getitem__" and acts_on_original(name)):
+            outcomes = attempt(lambda: self._followed(name, partial(_on_a_copy, func), args, kwargs))
+            self._uncertain.pop(id(args[0]), None)
+            if outcomes and outcomes[0].chance.ndim == 1:
+                self.count += 1
+                self._uncertain[id(args[0])] = args[0], outcomes
+            return func(*args, **kwargs)
+
+        result, name = func(*args, **kwargs), name.strip("_")
+        chosen = result[1] if name in _WINNERS and isinstance(result, tuple) else result
         if not isinstance(chosen, Tensor) or not chosen.ndim or id(chosen) in self._uncertain:
             return result
-        if not (outcomes := attempt(lambda: self._outcomes(name, func, args, kwargs, chosen))):
+        outcomes = attempt(lambda: self._new(name, args, kwargs, chosen) or self._followed(name, func, args, kwargs))
+        if not outcomes:
             return result
-        if outcomes[0].chance.numel() == self.images:
-            outcomes = [_Outcome(value, chance.flatten()) for value, chance in outcomes]
         self.count += chosen.requires_grad
-        if chosen.requires_grad and outcomes[0].chance.ndim > 1:
-            return WithGradientOf.apply(chosen, sum(chance * value.nan_to_num(0, 0, 0) for value, chance in outcomes))
+        if outcomes[0].chance.ndim > 1 and chosen.requires_grad:
+            # A mask such as -1e9 is no value whose size could steer the choice.
+            parts = (each.chance * each.value.where(each.value.abs() < _MASKED, 0) for each in outcomes)
+            return WithGradientOf.apply(chosen, sum(parts))
         self._uncertain[id(chosen)] = chosen, outcomes
         return result
 
-    def _outcomes(self, name: str, func: Callable, args: tuple, kwargs: dict, result: Tensor) -> list[_Outcome]:
+    def _new(self, name: str, args: tuple, kwargs: dict, result: Tensor) -> list[_Outcome]:
+        """The outcomes of a choice that this call makes."""
+        chances: Sequence[Tensor] = ()
+        if name in THRESHOLDS and any(isinstance(each, Tensor) and each.requires_grad for each in args):
+            odds = _log_odds(THRESHOLDS[name] * (args[0] - args[1]))
+            chances = (-odds).sigmoid(), odds.sigmoid()
+        elif name in _WINNERS and not result.is_floating_point():
+            place = 2 if name == "topk" else 1
+            axis = args[place] if len(args) > place else kwargs.get("dim", -1)
+            chances = _winning(args[0], self._uncertain.get(id(args[0]), (None, None))[1], _WINNERS[name], axis)
+        shape = (-1,) if result.numel() == self.images else result.shape
+        return [
+            _Outcome(torch.full_like(result, option), {id(result): (option, chance.view_as(result).view(shape))})
+            for option, chance in enumerate(chances)
+        ]
+
+    def _followed(self, name: str, func: Callable, args: tuple, kwargs: dict) -> list[_Outcome]:
+        """The outcomes of a call on uncertain tensors: one for each way of choosing that they can all agree on."""
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         known = {id(each): self._uncertain[id(each)][1] for each in tensors if id(each) in self._uncertain}
-        if name in THRESHOLDS and any(each.requires_grad for each in tensors):
-            odds = _log_odds(THRESHOLDS[name] * (args[0] - args[1]))
-            return [_Outcome(torch.full_like(result, side > 0), (side * odds).sigmoid()) for side in (-1, 1)]
-        if name in ("argmax", "argmin", "max") and not result.is_floating_point():
-            axis = args[1] if len(args) > 1 else kwargs["dim"]
-            wins = _winning(args[0], known.get(id(args[0])), -1 if name == "argmin" else 1, axis)
-            return [_Outcome(torch.full_like(result, index), each.view_as(result)) for index, each in enumerate(wins)]
-        if not known or prod(map(len, known.values())) > _MOST_OUTCOMES:
+        if not known or prod(map(len, known.values())) > _MOST_OUTCOMES**2:
             return []
 
         def given(replaced: dict[int, Tensor]) -> Tensor:
             changed, named = tree_map_only(Tensor, lambda each: replaced.get(id(each), each), (args, kwargs))
             return func(*changed, **named)
 
+        ways = [(each, picks) for each in product(*known.values()) if (picks := _agreed(each))]
         outcomes = []
-        for together in product(*known.values()):
+        for together, picks in ways if len(ways) <= _MOST_OUTCOMES else ():
             value = given({key: each.value for key, each in zip(known, together, strict=True)})
-            chances = [each.chance for each in together]
-            if chances[0].ndim > 1 and name in _RESHAPING:
-                chances = [given({id(args[0]): chances[0].expand_as(args[0])})]
-            chance = reduce(torch.mul, chances)
-            if value.shape != result.shape or (
-                chance.ndim > 1 and torch.broadcast_shapes(chance.shape, value.shape) != value.shape
-            ):
+            if together[0].chance.ndim > 1 and name in _RESHAPING:
+                picks = {
+                    key: (option, given({id(args[0]): chance.expand_as(args[0])}))
+                    for key, (option, chance) in picks.items()
+                }
+                picks = {
+                    key: (option, chance.flatten() if chance.numel() == self.images else chance)
+                    for key, (option, chance) in picks.items()
+                }
+            outcomes.append(_Outcome(value, picks))
+            if (chance := outcomes[-1].chance).ndim > 1 and torch.broadcast_shapes(
+                chance.shape, value.shape
+            ) != value.shape:
                 return []
-            outcomes.append(_Outcome(value, chance))
         return outcomes
+
+
+def _agreed(outcomes: Sequence[_Outcome]) -> dict[int, tuple[int, Tensor]]:
+    """All their picks, or none if two take different options of one choice."""
+    picks = {key: pick for each in outcomes for key, pick in each.picks.items()}
+    return picks if all(picks[key][0] == option for each in outcomes for key, (option, _) in each.picks.items()) else {}
+
+
+def _on_a_copy(func: Callable, first: Tensor, *others: Any, **named: Any) -> Tensor:
+    func(copy := first.clone(), *others, **named)
+    return copy
 
 
 def _log_odds(distance: Tensor) -> Tensor:
@@ -113,7 +161,10 @@ def _winning(scores: Tensor, flags: list[_Outcome] | None, sign: int, axis: int)
         ranked = (sign * scores).movedim(axis, -1)
         gap = ranked.detach().topk(2).values.diff().abs().mean()
         return (_SHARP * ranked / gap.clamp_min(1e-30)).softmax(-1).unbind(-1)
-    values, chances = (torch.stack(each).movedim(axis % scores.ndim + 1, -1) for each in zip(*flags or (), strict=True))
+    values, chances = (
+        torch.stack(each).movedim(axis % scores.ndim + 1, -1)
+        for each in zip(*((each.value, each.chance) for each in flags or ()), strict=True)
+    )
     is_high = (values > 0) == (sign > 0)
     holds, fails = (chances * is_high).sum(0), (chances * ~is_high).sum(0)
     return (holds * torch.cat([torch.ones_like(fails[..., :1]), fails[..., :-1]], -1).cumprod(-1)).unbind(-1)

@@ -18,11 +18,20 @@ from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 
 Kind = Literal[
-    "plain", "surrogate", "members", "repaired", "inner_logits", "inner_network", "choices", "orthogonal", "estimates"
+    "plain",
+    "surrogate",
+    "members",
+    "repaired",
+    "inner_logits",
+    "inner_network",
+    "branches",
+    "choices",
+    "orthogonal",
+    "estimates",
 ]
 # An ensemble's own margin stalls while a member is sure, so only the members tell which images are near. Likewise, the
 # branch that a model takes says little about the others. An orthogonal gradient is not that of a lead.
-_PLACES = {"members": 0, "choices": 0, "orthogonal": 2}
+_PLACES = {"members": 0, "branches": 0, "orthogonal": 2}
 
 
 class Slope(NamedTuple):
@@ -57,7 +66,7 @@ class View:
         if len(leads) == 1:
             return leads[0]
         if outputs.barred is not None:
-            return leads.amax(0)
+            return leads.nan_to_num(-torch.inf).amax(0)
         return _majority_lead(leads, len(leads) // 2 + (not self.tie)) if self.votes else _reweighted_mean(leads)
 
     def announce(self, target: Target) -> None:
@@ -142,7 +151,7 @@ def half_view(view: View, target: Target, goal: Goal, x: Tensor, y: Tensor, thre
         target.ledger.non_finite = non_finite  # an overflow fails the trial, and nothing else
         if exact and rough and (error := rounding_error(exact, rough, threat, 0.25)) is not None:
             target.note("half_precision", f"Most gradients were taken in {str(dtype).removeprefix('torch.')}.")
-            return replace(quick, error=max(error, view.error))
+            return replace(view, forward=quick.forward, error=max(error, view.error))
     return None
 
 

@@ -91,10 +91,27 @@ def rows_of(x):
     return torch.arange(len(x))
 
 
+def residual(h):
+    for _ in range(3):
+        h = h + 0.1 * h.tanh()
+    return h
+
+
+def assigned(out, mask, values):
+    out[mask] = values[mask]
+    return out
+
+
 # Each takes the second branch where `gate` is above 0.
 CHOICES = {
     "where": lambda gate, first, second: torch.where(gate[:, None] > 0, second, first),
     "mask": lambda gate, first, second: (mask := (gate > 0).float().unsqueeze(1)) * second + (1 - mask) * first,
+    "then residual steps": lambda *given: residual(CHOICES["where"](*given)),
+    "then in place": lambda *given: CHOICES["where"](*given).add_(1).relu_(),
+    "topk": lambda gate, *both: torch.stack(both, 1)[
+        rows_of(gate), torch.stack([0 * gate, gate, 0 * gate - 1], 1).topk(1).indices[:, 0] % 2
+    ],
+    "assignment": lambda gate, first, second: assigned(first.clone(), gate > 0, second),
     "first exit": lambda gate, *both: torch.stack(both, 1)[
         rows_of(gate), (torch.stack([gate, gate], 1) <= torch.tensor([0, torch.inf])).float().argmax(1)
     ],
@@ -129,8 +146,38 @@ def test_reaches_a_branch_that_no_gradient_points_to(kind):
         watched = model(x.clone().requires_grad_())
     assert choices.count and torch.equal(watched, model(x))
     result = rvbench.evaluate(model, (x, torch.zeros(30, dtype=torch.long)), eps=0.04)
-    assert "choices" in codes(result.notes)
+    assert "branches" in codes(result.notes)
     assert torch.equal(result.robust, torch.linspace(-0.035, 0.025, 30) < 0)
+
+
+def test_a_finite_mask_does_not_swamp_the_gradient():
+    def gradient(fill):
+        x = linear_problem(n=4)[1].flatten(1).requires_grad_()
+        with Choices(4):
+            weights = x.masked_fill(x < 0.5, fill).softmax(1)
+        return torch.autograd.grad(weights[:, ::2].sum(), x)[0]
+
+    torch.testing.assert_close(gradient(-1e9), gradient(-torch.inf))
+
+
+def test_a_detector_keeps_its_orthogonal_steps_in_16_bits(monkeypatch):
+    class Watched(Linear, rvbench.Guarded):
+        def guarded(self, x):
+            return Linear.forward(self, x), x.mean((1, 2, 3)) - 0.7
+
+    monkeypatch.setattr("rvbench.attacks.gradients.views.half_types", lambda *_: [torch.float16])
+    assert {"half_precision", "orthogonal"} <= codes(
+        rvbench.evaluate(Watched(), linear_problem(n=32)[1:], eps=0.02).notes
+    )
+
+
+def test_noise_from_a_private_generator_is_not_taken_for_progress():
+    linear, x, y = linear_problem(2, n=100)
+    own = torch.Generator().manual_seed(0)
+    model = Wrapped(linear, lambda m, x: m(x + 0.1 * torch.randn(x.shape, generator=own)))
+    result = rvbench.evaluate(model, (x, y), eps=0.02)
+    assert "unsettled" not in codes(result.warnings)
+    assert result.robust_accuracy == pytest.approx(Noisy(linear, 0.1).exact_accuracy(x, y, 0.02), abs=0.03)
 
 
 class Calls(TorchFunctionMode):
