@@ -98,7 +98,8 @@ def _choice_views(target: Target, plain: View, probe: Tensor, y: Tensor) -> list
     def trial() -> list[View]:
         with torch.enable_grad(), Choices(len(probe)) as choices:
             outputs = plain.forward(probe.clone().requires_grad_(), 1)
-        if choices.with_branches(outputs).barred is not None:
+        branches = choices.with_branches(outputs)
+        if branches.barred is not None and branches.scores.requires_grad:  # a final decision has only constant ones
             return [View(forward, "branches", "every branch of the model's choices", error=plain.error)]
         view = View(forward, "choices", "the expected result of the model's choices", error=plain.error)
         return _with_new_gradients([view], [plain], probe, y) if choices.count else []

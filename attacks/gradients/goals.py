@@ -12,7 +12,7 @@ from rvbench.core.target import Target
 ANY_CLASS = -1
 
 # The temperature at which the rivals of a wanted class share the gradient, as shares of the gap and of their spread.
-_OF_GAP, _OF_SPREAD = 0.25, 0.05
+_OF_GAP, _OF_SPREAD = 0.25, 0.08
 
 
 class Outputs(NamedTuple):
@@ -66,7 +66,8 @@ def lead_over_all(scores: Tensor, wanted: Tensor) -> Tensor:
     fixed, own = scores.detach(), logit_of(scores, wanted)
     others = without_class(fixed, wanted)
     highest = others.amax(-1)
-    spread = fixed.amax(-1) - fixed.median(-1).values  # a median, since classes may be masked far below the rest
+    top = fixed.topk(min(3, fixed.shape[-1])).values  # only these, since other classes may be masked far below them
+    spread = top[..., 0] - top[..., -1]
     temperature = _OF_GAP * (highest - own.detach()).abs() + _OF_SPREAD * spread
     weights = ((others - highest[..., None]) / temperature.clamp_min(1e-30)[..., None]).softmax(-1)
     return own - highest - (weights * (scores - fixed)).sum(-1)

@@ -156,10 +156,10 @@ def _require_single_images(target: Target, x: Tensor) -> None:
 
 
 def _varies(target: Target, x: Tensor, scores: Tensor) -> bool:
-    """`scores` are those of an earlier pass."""
+    """`scores` are those of an earlier pass, in which no company filled the batch."""
     states, rounding = _random_states(x.device), 1e-5  # some GPU kernels sum in no fixed order
     first = target.guarded(x)
-    if not are_alike(scores, first[0], rounding):
+    if target.company is None and not are_alike(scores, first[0], rounding):
         return True
     # A model may repeat itself for a while, as with a coin tossed once a batch. A single image shows that too.
     has_drawn = states != _random_states(x.device)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rvbench.attacks.gradients.goals import lead_over_all
 from rvbench.core.errors import UserError
 from rvbench.core.model import Guarded, as_logits, unmasked
 from rvbench.core.precision import true_float32
@@ -15,9 +16,6 @@ from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger, Target, as_logarithms
 from rvbench.data.images import Images
 from rvbench.evaluation.judge import DRAWS
-
-# The temperature at which the other classes share the gradient, as shares of the gap and of the logits' spread.
-_OF_GAP, _OF_SPREAD = 0.25, 0.05
 
 
 @torch.no_grad()
@@ -70,17 +68,10 @@ class _TwoClasses(nn.Module):
         return None if route is None else lambda x, draws: self._merged(route(x, draws).float())
 
     def _merged(self, scores: Tensor) -> Tensor:
-        """The others count as their highest. All that are near it get a gradient, or a search would zigzag."""
-        given = self.logarithms(scores)
-        logits, present = unmasked(given), given.detach().masked_fill(given.isneginf(), torch.nan)
-        spread = present.where(~present.isnan(), present.nanmean(-1, keepdim=True)).std(-1)  # without masked classes
+        """The others count as their highest."""
+        logits = unmasked(self.logarithms(scores))
         wanted = logits[..., self.wanted]
-        others = torch.cat([logits[..., : self.wanted], logits[..., self.wanted + 1 :]], -1)
-        fixed = others.detach()
-        highest = fixed.amax(-1)
-        temperature = _OF_GAP * (highest - wanted.detach()).abs() + _OF_SPREAD * spread
-        weights = ((fixed - highest[..., None]) / temperature.clamp_min(1e-30)[..., None]).softmax(-1)
-        rest = highest + (weights * (others - fixed)).sum(-1)
+        rest = wanted - lead_over_all(logits, torch.full_like(wanted, self.wanted, dtype=torch.long))
         return torch.stack([wanted, rest] if self.wanted == 0 else [rest, wanted], -1)
 
 

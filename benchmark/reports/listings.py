@@ -69,7 +69,7 @@ def certificates(records: Records) -> Iterator[Table]:
 
 def distances(records: Records) -> Iterator[Table]:
     headings = "defense", "norm", "dataset", "n", "clean %", "median distance", "not found", "curve", "seconds"
-    caption = f"Distances to the nearest error found in {records[0]['steps']} steps, with 95% intervals."
+    caption = "Distances to the nearest error found, with 95% intervals."
     yield listing(caption, headings, records)
 
 
