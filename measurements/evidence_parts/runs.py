@@ -35,10 +35,10 @@ ABLATIONS = {
 }
 RIVALS = {
     "pma": attacks["pma"](),
-    "mm3": attacks["minimum_margin"](),  # type: ignore[call-arg]
-    "mm9": attacks["minimum_margin"](targets=9),  # type: ignore[call-arg]
-    "mm+": attacks["minimum_margin"](targets=9, steps=100),  # type: ignore[call-arg]
-    "pf_a3 short": attacks["pf_a3"](restarts=1),  # type: ignore[call-arg]
+    "mm3": attacks["minimum_margin"](),
+    "mm9": attacks["minimum_margin"](targets=9),
+    "mm+": attacks["minimum_margin"](targets=9, steps=100),
+    "pf_a3 short": attacks["pf_a3"](restarts=1),
     "pf_a3": attacks["pf_a3"](),
 }
-RUNS = {"cascade": Cascade(), "thorough": Cascade(effort="thorough"), **RIVALS, **ABLATIONS}  # type: ignore[call-arg]
+RUNS = {"cascade": Cascade(), "thorough": Cascade(effort="thorough"), **RIVALS, **ABLATIONS}
