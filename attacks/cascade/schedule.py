@@ -92,7 +92,8 @@ class Schedule:
     most_patience: float = 1.5  # prices
     least_patience: int = 1500  # passes
     earned_patience: int = 700  # or so many for each image that the rounds have broken, if that is more
-    rough_patience: int = 4  # times as many in L1 and L0, and behind a detector
+    rough_patience: int = 4  # times as many behind a detector, and in these norms,
+    rough_norms: tuple[str, ...] = ("l2", "l1", "l0")  # whose whole radius can go to one weak spot that few runs find
     price: float = 20_000  # the passes that one more broken image is worth
     least_pay: float = 0.3
     least_budget: int = 0  # passes for each image that is left

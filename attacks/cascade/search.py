@@ -105,7 +105,7 @@ class Search:
         least = min(schedule.least_patience, schedule.least_patience * left // 10)
         least *= (
             schedule.rough_patience
-            if self.problem.norm.is_sparse or isinstance(self.problem.target.model, Guarded)
+            if self.problem.threat.norm in schedule.rough_norms or isinstance(self.problem.target.model, Guarded)
             else 1
         )
         spent, earned = self.passes - self.history[0].passes, schedule.earned_patience * (self.history[0].left - left)

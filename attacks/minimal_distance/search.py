@@ -27,7 +27,7 @@ DISTANT_STARTS = 16
 INSIDE, DEEPER, DEEPEST = 0.99, 6, 0.5  # cascade searches within such a share of each distance,
 LAST_GAIN, MOST_TURNS = 0.004, 24  # until the distances fall by less than this on average
 # A small gain on one image seldom changes the accuracy at a given radius, so it is worth fewer passes than usual.
-SCHEDULE = Schedule(price=1500, promise=0.1, least_patience=500, earned_patience=0)
+SCHEDULE = Schedule(price=1500, promise=0.1, least_patience=500, earned_patience=0, rough_norms=("l1", "l0"))
 
 
 def nearest_adversarial(target: Target, x: Tensor, y: Tensor, norm: str, steps: int = STEPS) -> Tensor:

@@ -159,5 +159,5 @@ def moves() -> str:
 
 
 def constants() -> str:
-    names = (field.name for field in fields(STANDARD) if field.name not in ("rungs", "softens"))
+    names = (field.name for field in fields(STANDARD) if field.name not in ("rungs", "softens", "rough_norms"))
     return ", ".join(f"`{name}` {getattr(STANDARD, name)}" for name in names)

@@ -78,7 +78,7 @@ def test_thorough_spends_more_but_under_a_tenth_of_autoattack(norm):
     )
     assert torch.equal(thorough.robust, model.exactly_robust(x, y, eps, norm))
     few, many = (result.forward_passes + result.backward_passes for result in (usual, thorough))
-    assert 3 * few < many < 970 * thorough.robust.sum()
+    assert few < 400 * thorough.robust.sum() <= many < 970 * thorough.robust.sum()
 
 
 def test_minimum_margin_is_exact_on_a_linear_model_once_it_tries_every_class():
