@@ -13,23 +13,16 @@ from rvbench.records.schema import CertificateRecord, CorruptionRecord, Detectio
 from rvbench.records.smoothing import proven_radii
 from rvbench.records.summaries import defense_label
 from rvbench.reports.labels import attacker_label, detector_label, scale, threat_label
-from rvbench.reports.plot_style import Bar, add_band, curve_axes, line_style, mark_radii, plain, plot_bars
-
-
-def _percents(points: Sequence[Any], name: str) -> np.ndarray:
-    """A missing figure becomes NaN, which is not drawn."""
-    return 100 * np.array([point[name] for point in points], float).T
+from rvbench.reports.plot_style import Bar, add_band, add_curve, curve_axes, line_style, mark_radii, plain, plot_bars
 
 
 def plot_distances(records: Sequence[DistanceRecord], path: Path, figure: str = "accuracy") -> None:
     with curve_axes(path, scale(records[0]), f"radius ({records[0]['norm']})", f"{figure} (%), 95% intervals") as axes:
         for index, record in enumerate(records):
-            distances, style = as_array(record["distance"]), line_style(index)
-            radii = np.unique([0, *distances[np.isfinite(distances)]])
-            curve, label = accuracy_curve(distances, radii), plain(defense_label(record))
-            axes.step(radii, _percents(curve, "robust_accuracy"), where="post", label=label, markevery=0.15, **style)
-            low, high = _percents(curve, "ci95")
-            add_band(axes, radii, low, high, style, step="post")
+            distances = as_array(record["distance"])
+            curve = accuracy_curve(distances, {0, *distances[np.isfinite(distances)]})
+            points = {each["eps"]: (each["robust_accuracy"], *each["ci95"]) for each in curve}
+            add_curve(axes, points, line_style(index) | {"label": plain(defense_label(record))}, steps=True)
         axes.locator_params(axis="x", nbins=5)  # more labels like 0.0025 would run into each other
 
 
@@ -41,9 +34,9 @@ def plot_smoothed(records: Sequence[Any], path: Path) -> None:
 def plot_certificates(records: Sequence[CertificateRecord], path: Path) -> None:
     with curve_axes(path, scale(records[0]), f"radius ({records[0]['norm']})", "accuracy (%)") as axes:
         for index, (name, group) in enumerate(groupby(records, defense_label)):
-            points, style = list(group), line_style(index, 0)
-            radii = [point["eps"] for point in points]
-            lower, upper = _percents(points, "certified_accuracy"), _percents(points, "robust_accuracy")
+            points = [(each["eps"], each["certified_accuracy"], each["robust_accuracy"]) for each in group]
+            radii, lower, upper = (np.array(points, float) * (1, 100, 100)).T  # None becomes NaN, which is not drawn
+            style = line_style(index, 0)
             axes.plot(radii, lower, label=plain(f"{name}, certified"), **style)
             if not np.isnan(upper).all():
                 axes.plot(radii, upper, label=plain(f"{name}, attacked"), **line_style(index, 1))[0].set(
@@ -57,11 +50,9 @@ def plot_corruptions(records: Sequence[CorruptionRecord], path: Path) -> None:
     means = [record for record in records if record["corruption"] == MEAN and record["severity"]]
     with curve_axes(path, scale(records[0]), "severity", "mean accuracy (%), 95% intervals") as axes:
         for index, (name, group) in enumerate(groupby(means, defense_label)):
-            points, style = list(group), line_style(index)
-            severities, (low, high) = range(1, len(points) + 1), _percents(points, "ci95")
-            axes.plot(severities, _percents(points, "accuracy"), label=plain(name), **style)
-            add_band(axes, severities, low, high, style)
-            axes.set_xticks(severities)
+            points = {each["severity"] or 0: (each["accuracy"], *each["ci95"]) for each in group}
+            add_curve(axes, points, line_style(index) | {"label": plain(name)})
+            axes.set_xticks(list(points))
 
 
 def plot_detections(records: Sequence[DetectionRecord], path: Path) -> None:

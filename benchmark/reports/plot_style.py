@@ -1,7 +1,7 @@
 """Plots for one column of a paper. Lines differ in marker and dashes too, so that they can be told apart in grey."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -81,6 +81,19 @@ def mark_radii(axes: Axes, radii: Sequence[float]) -> None:
 
 def add_band(axes: Axes, x: Any, low: Any, high: Any, style: dict[str, Any], **options: Any) -> None:
     axes.fill_between(x, low, high, color=style["color"], alpha=0.1, linewidth=0, **options)
+
+
+def add_curve(
+    axes: Axes, points: Mapping[Any, Sequence[float]], style: dict[str, Any], *, steps: bool = False, band: bool = True
+) -> None:
+    """`points` has the share and the two ends of its interval at each x."""
+    x = sorted(points)
+    share, low, high = 100 * np.array([points[each] for each in x]).T
+    if steps:
+        style = style | {"drawstyle": "steps-post", "markevery": 0.15}
+    axes.plot(x, share, **style)
+    if band:
+        add_band(axes, x, low, high, style, step="post" if steps else None)
 
 
 class Bar(NamedTuple):

@@ -13,7 +13,7 @@ from rvbench.records.queries import success_curve
 from rvbench.records.schema import RunRecord
 from rvbench.records.summaries import WORST_CASE, attack_label, defense_label
 from rvbench.reports.labels import scale, threat_label
-from rvbench.reports.plot_style import Bar, add_band, curve_axes, line_style, mark_radii, plain, plot_bars, save_figure
+from rvbench.reports.plot_style import Bar, add_curve, curve_axes, line_style, mark_radii, plain, plot_bars, save_figure
 
 if TYPE_CHECKING:
     from rvbench.evaluation.measures.examples import Example
@@ -50,10 +50,7 @@ def _plot_epochs(records: Sequence[Any], path: Path) -> None:
     attacks = ", ".join(dict.fromkeys(attack_label(run) for run in records if run["attack"] != WORST_CASE))
     with curve_axes(path, f"{attacks}\n{scale(records[0])}", "epoch", "accuracy (%), 95% intervals") as axes:
         for index, (label, points) in enumerate(curves.items()):
-            epochs, style = sorted(points), line_style(index)
-            accuracy, low, high = 100 * np.array([points[epoch] for epoch in epochs]).T
-            axes.plot(epochs, accuracy, label=label, markevery=1 + len(epochs) // 25, **style)
-            add_band(axes, epochs, low, high, style)
+            add_curve(axes, points, line_style(index) | {"label": label, "markevery": 1 + len(points) // 25})
         if best := [(run["epoch"], curves[threat_label(run)][run["epoch"]][0] * 100) for run in records if run["best"]]:
             axes.plot(*zip(*best, strict=True), "k*", label="best")
         axes.locator_params(axis="x", integer=True, nbins=6)
@@ -62,12 +59,10 @@ def _plot_epochs(records: Sequence[Any], path: Path) -> None:
 def _plot_queries(records: Sequence[Any], path: Path) -> None:
     with curve_axes(path, scale(records[0]), "queries", "success (%), 95% intervals") as axes:
         for index, run in enumerate(records):
-            budgets, style = sorted({1, run["queries"], *filter(None, run["queries_used"])}), line_style(index)
-            curve = success_curve(run["queries_used"], budgets)
-            rate, low, high = 100 * np.array([(point["success_rate"], *point["ci95"]) for point in curve]).T
+            curve = success_curve(run["queries_used"], {1, run["queries"], *filter(None, run["queries_used"])})
+            points = {each["queries"]: (each["success_rate"], *each["ci95"]) for each in curve}
             label = plain(f"{defense_label(run)}, {attack_label(run)}, {threat_label(run)}")
-            axes.step(budgets, rate, where="post", label=label, markevery=0.15, **style)
-            add_band(axes, budgets, low, high, style, step="post")
+            add_curve(axes, points, line_style(index) | {"label": label}, steps=True)
         axes.set_xscale("log")
 
 
@@ -84,13 +79,10 @@ def _plot_curves(records: Sequence[RunRecord], path: Path) -> None:
         for index, ((defense, attack), runs) in enumerate(curves.items()):
             points = {0.0: (runs[0]["clean_accuracy"], *runs[0]["clean_ci95"])}
             points |= {run["eps"]: (run["robust_accuracy"], *run["ci95"]) for run in runs}
-            radii = sorted(points)
-            accuracy, low, high = 100 * np.array([points[eps] for eps in radii]).T
             style = line_style(defenses.index(defense), attacks.index(attack)) if is_crossed else line_style(index)
             label = None if is_crossed else plain(defense if len(attacks) == 1 else attack)
-            axes.plot(radii, accuracy, label=label, **style)
-            if not is_crossed or attack == attacks[-1]:  # more bands would hide each other
-                add_band(axes, radii, low, high, style)
+            has_band = not is_crossed or attack == attacks[-1]  # more bands would hide each other
+            add_curve(axes, points, style | {"label": label}, band=has_band)
         if is_crossed:  # the marker stands for the model, and the dashes for the attack
             for index, defense in enumerate(defenses):
                 axes.plot([], [], label=plain(defense), **line_style(index))[0].set_linestyle("none")

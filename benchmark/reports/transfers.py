@@ -26,10 +26,11 @@ class Matrix(NamedTuple):
     def of(cls, record: Record, success_rate: bool) -> "Matrix":
         if not success_rate:
             return cls("Accuracy", record["matrix"], record["n"], record["average_transfer_robustness"], record["ci95"])
-        cells, rate, interval = record["success_matrix"], record["success_rate"], record["success_ci95"]
-        if cells is None or rate is None or interval is None:
+        if not (count := record["n_all_right"]):
             raise UserError(f"No image is right on every member of {defense_label(record)}. Leave out --success-rate.")
-        return cls("Attack success rate", cells, record["n_all_right"], rate, interval)
+        return cls(
+            "Attack success rate", record["success_matrix"], count, record["success_rate"], record["success_ci95"]
+        )
 
 
 def matrices(records: Sequence[Record], success_rate: bool) -> Iterator[Table]:
