@@ -143,15 +143,22 @@ def _run(arguments, environment, folder, output, prepare):
     command_line(arguments)
 
 
+def fork_server():
+    """Its processes start with torch already imported."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["rvbench.api.run", "rvbench.api.train", "torch._dynamo", "pytest"])
+    return context
+
+
 class Command:
-    """The command line in a process group of its own, forked from a server that has already imported torch."""
+    """The command line in a process group of its own."""
 
     def __init__(self, *arguments, prepare=None, **environment):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["rvbench.api.run", "rvbench.api.train", "torch._dynamo", "pytest"])
         self.output = str(Path(f"command-{time.monotonic_ns()}").resolve())
         environment = {**os.environ, **{name: str(value) for name, value in environment.items()}}
-        self.process = context.Process(target=_run, args=(arguments, environment, Path.cwd(), self.output, prepare))
+        self.process = fork_server().Process(
+            target=_run, args=(arguments, environment, Path.cwd(), self.output, prepare)
+        )
         self.process.start()
 
     def wait(self):

@@ -5,13 +5,15 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import gpu
 import pytest
 import torch
+from processes import fork_server
 
 import rvbench
 from gpu_parts.schedule import shortened
-from helpers import ROOT
 from rvbench.papers.experiment import load_papers
 
 FULL, LEAST, COST = {"a": 100, "b": 100, "c": 200}, {"a": 10, "b": 20, "c": 50}, {"a": 1, "b": 2, "c": 4}
@@ -34,12 +36,13 @@ def test_the_epochs_always_fit():
         assert sum(count * cost[name] for name, count in epochs.items() if count > 1) <= max(0, seconds) + 1e-9
 
 
-def test_a_failed_part_is_named_and_the_next_one_runs(tmp_path):
+def test_a_failed_part_is_named_and_the_next_one_runs(tmp_path, monkeypatch):
     (tmp_path / "timings").mkdir()
     (tmp_path / "timings" / "wrn-toy.json").write_text("{")
-    command = [sys.executable, ROOT / "measurements/gpu.py", "wrn", "rates", "--toy", "--results", tmp_path]
-    ended = subprocess.run(command, capture_output=True, text=True)
-    assert ended.returncode == 1 and ended.stderr.endswith("Failed: wrn.\n")
+    monkeypatch.setattr(sys, "argv", ["gpu.py", "wrn", "rates", "--toy", "--results", str(tmp_path)])
+    monkeypatch.setattr(gpu, "multiprocessing", SimpleNamespace(get_context=lambda _: fork_server()))  # starts faster
+    with pytest.raises(SystemExit, match=r"^Failed: wrn\.$"):
+        gpu.main()
     assert json.loads((tmp_path / "timings" / "rates-toy.json").read_text())["acn on fashion, train"]["plain_ms"] > 0
 
 

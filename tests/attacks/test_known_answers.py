@@ -23,14 +23,14 @@ LEAST_SHARE = {"ll_fgsm": 0.45, "imitation": 0.33, "window_search": 0.85}
 BRIEF = {"rays": {"queries": 1000}, "a3": {"trials": 3, "passes": 30}}
 
 
-# Square takes seconds whatever the model, so in L2 it runs once, as a part of autoattack.
+# Square takes seconds if any image resists, whatever the model. So it runs alone in Linf, and within autoattack in L2.
 @pytest.mark.parametrize(
     ("name", "norm"),
     [
         (name, norm)
         for name in attacks.names()
         for norm in RADII
-        if norm in attacks[name].norms and (name, norm) != ("square", "l2")
+        if norm in attacks[name].norms and (name, norm) not in [("square", "l2"), ("autoattack", "linf")]
     ],
 )
 def test_two_classes_give_the_closed_form(name, norm):
@@ -40,6 +40,8 @@ def test_two_classes_give_the_closed_form(name, norm):
         y = model(x).argmax(1)
     exact = model.exactly_robust(x, y, RADII[norm], norm)
     assert 0 < exact.sum() < len(x)
+    if name == "square":
+        x, y, exact = x[~exact], y[~exact], exact[~exact]
     result = rvbench.evaluate(model, (x, y), name, RADII[norm], norm=norm, profile="quick", settings=BRIEF.get(name))
     assert Threat(norm, RADII[norm]).contains(result.x_adv, x).all()
     assert torch.equal(model(result.x_adv).argmax(1) == y, result.robust)
@@ -50,11 +52,11 @@ def test_two_classes_give_the_closed_form(name, norm):
         assert torch.equal(result.robust, exact)
 
 
-@pytest.mark.parametrize(("classes", "norm"), [(3, "linf"), (5, "linf")])
-def test_autoattack_is_exact_and_names_what_it_substituted(classes, norm):
+@pytest.mark.parametrize(("classes", "name"), [(3, "autoattack"), (5, "apgd_t")])
+def test_autoattack_is_exact_and_names_what_it_substituted(classes, name):
     model, x, y = linear_problem(classes, n=24)
-    result = rvbench.evaluate(model, (x, y), "autoattack", RADII[norm], norm=norm)
-    assert torch.equal(result.robust, model.exactly_robust(x, y, RADII[norm], norm))
+    result = rvbench.evaluate(model, (x, y), name, 0.02)
+    assert torch.equal(result.robust, model.exactly_robust(x, y, 0.02))
     said = " ".join(note.message for note in result.notes)
     assert ("logit margin" in said, f"{classes - 1} target" in said) == (classes < 4, True)
 

@@ -120,7 +120,7 @@ def test_points_pass_the_detector(kind):
     ],
 )
 def test_a_hidden_gradient_changes_no_distance(mask, norm):
-    model, x, y = linear_problem(n=8)
+    model, x, y = linear_problem(n=3 if mask == "outside torch" else 8)  # a search on scores alone is slow
     target = Target(Wrapped(model, MASKS[mask]))
     points = nearest_adversarial(target, x, y, norm)
     assert (target(points).argmax(1) != y).all()
