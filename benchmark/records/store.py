@@ -46,7 +46,7 @@ class Store:
 
     def write(self, kind: str, key: str, record: Mapping[str, Any]) -> None:
         if path := self.path(kind, key):
-            record = without_paths(record)
+            record = json.loads(json.dumps(without_paths(record)))  # as it is read: numbers as keys sort otherwise
             with atomic_write(path) as file:
                 stored = {"version": STORE_VERSION, "crc32": _checksum(record), "record": record}
                 file.write(json.dumps(stored, separators=(",", ":")).encode() + b"\n")
