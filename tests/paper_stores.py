@@ -20,7 +20,7 @@ def outcomes(right):
     return Outcomes(right.astype(np.uint8), right.astype(np.uint8))
 
 
-def stored_run(store, name, attack, eps, robust, clean=None, *, model=None, own=False, **fields):
+def stored_run(store, name, attack, eps, robust, clean=None, *, model=None, own=False, version=1, **fields):
     n, model = len(robust), digest(model or name)
     clean = first_right(n, n) if clean is None else clean
     run = {"defense": name, "defense_changes": {}, "dataset": "cifar10", "profile": "small", "n": n, "seed": 0}
@@ -31,7 +31,11 @@ def stored_run(store, name, attack, eps, robust, clean=None, *, model=None, own=
     run["outcomes"] = {"clean": outcomes(clean).to_json(), "robust": outcomes(robust).to_json()}
     run["provenance"] = {"model_key": model, "weights_sha256": model, "data_sha256": digest(run["dataset"], n)}
     settings = {"pretrained_hash": "0"} if run["profile"] == "medium" else {}
-    run["provenance"] |= {"defense_settings": None if own else settings, "includes_eps": None}
+    run["provenance"] |= {
+        "defense_settings": None if own else settings,
+        "includes_eps": None,
+        "attack_version": version,
+    }
     store.write("runs", digest(run), run)
     return run
 

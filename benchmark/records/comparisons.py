@@ -7,9 +7,9 @@ import numpy as np
 
 from rvbench.core.radius import format_eps
 from rvbench.records.outcomes import Outcomes
-from rvbench.records.schema import Comparison, Json, RankedRow, Remark
+from rvbench.records.schema import Comparison, Json, RankedRow, Remark, StoredRun
 from rvbench.records.statistics import paired_difference
-from rvbench.records.summaries import attack_label, worst_case_run
+from rvbench.records.summaries import attack_label, attack_version, by_attack, worst_case_run
 from rvbench.records.training import described
 from rvbench.records.transfers import between_members, per_image
 
@@ -17,21 +17,34 @@ Names = tuple[str, str]
 
 
 def robust_comparison(rows: tuple[RankedRow, RankedRow], names: Names) -> Comparison:
-    # An attack that only one of them faced would count against that one.
     shared = [attack for attack in rows[0]["attacks"] if attack in rows[1]["attacks"]]
-    worst = [worst_case_run([run for run in row["runs"] if attack_label(run) in shared]) for row in rows]
+    counted = [_faced_by_both(row, other) for row, other in (rows, rows[::-1])]
+    worst = list(map(worst_case_run, counted))
     record = _heading(rows, names, "robust", shared)
     for kind in ("robust", "clean"):
         record |= _figures(kind, [Outcomes.from_json(run["outcomes"][kind]).per_sample for run in worst])
-    for name, row, compared in zip(names, rows, worst, strict=True):
+    for name, row, runs, compared in zip(names, rows, counted, worst, strict=True):
         if row["robust_accuracy"] < compared["robust_accuracy"]:
-            others = ", ".join(attack for attack in row["attacks"] if attack not in shared)
+            others = "; ".join(dict.fromkeys(_trial(run) for run in row["runs"] if run not in runs))
             message = (
                 f"At {row['norm']} {format_eps(row['eps'])}, the store has {row['robust_accuracy']:.1%} for {name}, "
-                f"not {compared['robust_accuracy']:.1%}, from {others}. Run that on both models to count it."
+                f"not {compared['robust_accuracy']:.1%}, from {others}. Only what both models faced is compared."
             )
             record["warnings"].append({"code": "lower_figure_left_out", "message": message})
     return cast(Comparison, record)
+
+
+def _faced_by_both(row: RankedRow, other: RankedRow) -> list[StoredRun]:
+    """A run that only one model faced would count against it. So versions and seeds must match too, where any do."""
+    theirs, runs = set(map(_trial, other["runs"])), []
+    for attack, alike in by_attack(row["runs"]).items():
+        if attack in other["attacks"]:
+            runs += [run for run in alike if _trial(run) in theirs] or alike
+    return runs
+
+
+def _trial(run: StoredRun) -> str:
+    return f"{attack_label(run)}, version {attack_version(run)}, seed {run['seed']}"
 
 
 def transfer_comparison(pair: tuple[Json, Json], names: Names) -> Comparison:
@@ -46,7 +59,8 @@ def transfer_comparison(pair: tuple[Json, Json], names: Names) -> Comparison:
 
 
 def _heading(pair: Sequence[Mapping[str, Any]], names: Names, measure: str, attacks: list[str]) -> Json:
-    record = {"first": names[0], "second": names[1], "measure": measure, "attacks": attacks}
+    record: Json = {"first": names[0], "second": names[1], "measure": measure, "attacks": attacks}
+    record |= {"profiles": [None if each.get("own_model") else each["profile"] for each in pair]}
     warnings = _unlike(pair, names) + [
         {"code": warning["code"], "message": f"About {name}: {warning['message']}"}
         for name, each in zip(names, pair, strict=True)

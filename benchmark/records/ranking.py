@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 from rvbench.records.schema import Json, LeaderboardRow, RankedRow, Remark, StoredRun, Training
-from rvbench.records.summaries import attack_label, defense_label, labelled, worst_case_run
+from rvbench.records.summaries import attack_label, defense_label, labelled, outcomes_by_attack, worst_case_run
 from rvbench.records.upgrade import model_of
 
 # A figure from other attacks alone may be far too high, so it is ranked apart.
@@ -29,11 +29,14 @@ def _setting(run: StoredRun) -> tuple:
 def ranked_rows(runs: Iterable[StoredRun]) -> list[RankedRow]:
     """One row for each model, image set and threat: the worst case over all its stored runs, whatever their seed."""
     boards: dict[tuple, dict[str, list[StoredRun]]] = defaultdict(lambda: defaultdict(list))
+    trainings: dict[str, Training] = {}  # by the weights; an older record has no size, and may lack a stage
     for run in runs:
         boards[_setting(run)][model_of(run)].append(run)
+        if "training" in run and run["training"]["parameters"]:
+            trainings.setdefault(run["provenance"]["weights_sha256"], run["training"])
     rows = []
     for setting in sorted(boards):
-        board = [_row(each) for each in boards[setting].values()]
+        board = [_row(each, trainings) for each in boards[setting].values()]
         board.sort(key=lambda row: (not row["strong"], -row["robust_accuracy"], -row["clean_accuracy"], row["model"]))
         for place, row in enumerate(board, 1):
             tied = place > 1 and board[place - 2]["robust_accuracy"] == row["robust_accuracy"]
@@ -46,21 +49,14 @@ def short_digests(run: StoredRun) -> Json:
     return {"model": run["provenance"]["model_key"][:8], "images": run["provenance"]["data_sha256"][:8]}
 
 
-def _count(training: Training) -> int:
-    return training["parameters"] or 0
-
-
-def _row(runs: list[StoredRun]) -> RankedRow:
+def _row(runs: list[StoredRun], trainings: Mapping[str, Training]) -> RankedRow:
     runs.sort(key=lambda run: (run["seed"], attack_label(run)))
-    by_attack: dict[str, float] = {}
-    for run in runs:
-        by_attack[attack_label(run)] = min(run["robust_accuracy"], by_attack.get(attack_label(run), 1.0))
     names = {name for run in runs for name in (defense_label(run), *run.get("asked_as", ()))}
-    training = max((run["training"] for run in runs if "training" in run), key=_count, default=None)
+    training = trainings.get(runs[0]["provenance"]["weights_sha256"]) if "training" in runs[0] else None
     row = {
         **worst_case_run(runs),
         **short_digests(runs[0]),
-        "attacks": by_attack,
+        "attacks": {label: outcomes.accuracy for label, outcomes in outcomes_by_attack(runs).items()},
         "other_names": sorted(names - {defense_label(runs[0])}),
         "strong": any(map(_is_strong, runs)),
         "cached": True,

@@ -178,6 +178,7 @@ class Comparison(TypedDict):
     second: str
     measure: str  # "robust", or "transfer", where the accuracies are averages over the members
     attacks: list[str]
+    profiles: list[str | None]  # None for a user's model
     dataset: str
     n: int
     norm: str

@@ -1,5 +1,6 @@
 """Stored runs as the records that `--json` prints."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
@@ -42,19 +43,40 @@ def accuracy_fields(outcomes: Outcomes) -> Json:
     return {"robust_accuracy": outcomes.accuracy, "ci95": list(accuracy_interval(outcomes.accuracy, len(outcomes)))}
 
 
-def _by_attack(runs: Sequence[StoredRun]) -> dict[str, Outcomes]:
-    """Attacks at their own settings only, since a variant may have been weakened on purpose."""
-    return {run["attack"]: robust_outcomes(run) for run in runs if not run["attack_changes"] and not run["source"]}
+def by_attack(runs: Iterable[StoredRun]) -> dict[str, list[StoredRun]]:
+    """Under the attack's label. It has several runs if it was repeated in another version or with another seed."""
+    groups = defaultdict(list)
+    for run in runs:
+        groups[attack_label(run)].append(run)
+    return dict(groups)
+
+
+def outcomes_by_attack(runs: Iterable[StoredRun]) -> dict[str, Outcomes]:
+    return {label: worst_case(map(robust_outcomes, alike)) for label, alike in by_attack(runs).items()}
+
+
+def attack_version(run: StoredRun) -> Any:
+    return run.get("provenance", {}).get("attack_version", 1)
+
+
+def latest_versions(runs: Iterable[StoredRun]) -> list[StoredRun]:
+    """Of each attack, the runs of its latest version among these."""
+    groups = by_attack(runs).values()
+    return [run for alike in groups for run in alike if attack_version(run) == max(map(attack_version, alike))]
 
 
 def worst_case_run(runs: Sequence[StoredRun]) -> StoredRun:
-    """The per-sample worst case of runs that share a model, images and a threat."""
-    outcomes = worst_case(map(robust_outcomes, runs))
-    warnings = {warning["code"]: warning for run in runs for warning in run["warnings"]}
+    """The per-sample worst case of runs that share a model, images and a threat.
+
+    The points that an earlier version of an attack found still count, but its doubts about its own search do not.
+    """
+    outcomes, latest = worst_case(map(robust_outcomes, runs)), latest_versions(runs)
+    warnings = {warning["code"]: warning for run in latest for warning in run["warnings"]}
     for code in _OF_ONE_ATTACK:
-        if not all(any(warning["code"] == code for warning in run["warnings"]) for run in runs):
+        if not all(any(warning["code"] == code for warning in run["warnings"]) for run in latest):
             warnings.pop(code, None)
-    warnings |= {found.code: remark(found) for found in findings_between(_by_attack(runs))}
+    # A variant may have been weakened on purpose. Its label is not the attack's name, so no check looks at it.
+    warnings |= {found.code: remark(found) for found in findings_between(outcomes_by_attack(latest))}
     worst = {
         **{name: value for name, value in runs[0].items() if name not in _COUNTS},
         **accuracy_fields(outcomes),

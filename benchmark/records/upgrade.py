@@ -11,11 +11,14 @@ from rvbench.records.schema import Json
 from rvbench.records.training import training_of
 
 _VALIDATION_IMAGES = 1000  # of every history that was stored without its own count
+_ADAPT_EPOCHS = 10  # the masked ensemble's default, which its stored settings leave out
 
 
 def upgraded(kind: str, record: Json) -> Json:
     if kind in ("runs", "transfers") and "training" not in record:
         settings = record.get("provenance", {}).get("defense_settings")
+        if settings and record["defense"].startswith("mae_ens"):
+            settings = settings | {"adapt_epochs": settings.get("adapt_epochs", _ADAPT_EPOCHS)}
         record |= {"training": training_of(record["defense"], settings, parameters=None)} if settings else {}
     if kind == "runs" and record.get("provenance", {}).get("defense_settings", {}) is None:
         record["own_model"] = True

@@ -9,7 +9,15 @@ from rvbench.records.ranking import board_of
 from rvbench.records.summaries import WORST_CASE, attack_label, defense_label
 from rvbench.reports import listings
 from rvbench.reports.columns import CERTIFIED, CLEAN, DRIVEN, ROBUST, detected, listing, share
-from rvbench.reports.labels import Record, attacker_label, detector_label, distinct_labels, scale, scales
+from rvbench.reports.labels import (
+    Record,
+    attacker_label,
+    detector_label,
+    distinct_labels,
+    profiles_label,
+    scale,
+    scales,
+)
 from rvbench.reports.latex import ELL
 from rvbench.reports.listings import Records
 from rvbench.reports.tables import Cell, Table, in_percent, pivot
@@ -106,7 +114,12 @@ def leaderboard(records: Records) -> Iterator[Table]:
 
 
 def comparisons(records: Records) -> Iterator[Table]:
-    for (measure, dataset, n), alike in groupby(records, lambda each: (each["measure"], each["dataset"], each["n"])):
+    """A name may stand for other models, or n for other images, so a table holds one pair of clean accuracies."""
+
+    def setting(record: Record) -> tuple:
+        return record["measure"], record["dataset"], record["n"], profiles_label(record), record["clean_accuracies"]
+
+    for (measure, dataset, n, profiles, _), alike in groupby(records, setting):
         entries = []
         for each in alike:
             attacks = ", ".join(each["attacks"])
@@ -116,5 +129,5 @@ def comparisons(records: Records) -> Iterator[Table]:
             gaps = share("difference")(each), share("clean_difference", "clean_ci95")(each)
             entries.append(Entry("Difference", attacks, each, *gaps))
         figure = "Accuracy" if measure == "robust" else "The members' accuracy on each other's examples"
-        caption = f"{figure} in % on {dataset}, n = {n}. Differences are paired, with 95% intervals."
-        yield radius_table(caption, entries)
+        where = dataset + f", profile {profiles}" * bool(profiles)
+        yield radius_table(f"{figure} in % on {where}, n = {n}. Differences are paired, with 95% intervals.", entries)

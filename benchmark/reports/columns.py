@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from rvbench.core.radius import format_eps
 from rvbench.records.summaries import attack_label, defense_label
-from rvbench.reports.labels import Record, detector_label, model_heading, threat_label
+from rvbench.reports.labels import Record, detector_label, model_heading, profiles_label, threat_label
 from rvbench.reports.tables import Cell, Table, in_percent, number, percent
 
 Column = Callable[[Record], Cell | Mapping[str, Cell]]  # a mapping fills several columns, under its own headings
@@ -115,6 +115,7 @@ COLUMNS: Mapping[str, Column] = {
     "certified": CERTIFIED,
     # Comparisons
     "attacks": lambda record: ", ".join(record["attacks"]),
+    "profiles": lambda record: {"profile": profiles_label(record)},
     "clean difference": share("clean_difference", "clean_ci95"),
     "both": lambda record: {"robust %": " and ".join(map(percent, record["robust_accuracies"]))},
     "robust difference": share("difference"),

@@ -39,6 +39,10 @@ def attacker_label(record: Record) -> str:
     return "knows the detector" if record["aware"] else attack_label(record)
 
 
+def profiles_label(comparison: Record) -> str:
+    return " and ".join(dict.fromkeys(filter(None, comparison["profiles"])))
+
+
 def distinct_labels(rows: Sequence[Record]) -> dict[str, str]:
     """The name of each model, under its digest. Namesakes have the digest in their name, as `compare` takes it."""
     labels = {row["model"]: defense_label(row) for row in rows}

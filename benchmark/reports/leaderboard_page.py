@@ -16,7 +16,7 @@ from rvbench.papers.results import Archive, Results
 from rvbench.records.ranking import STRONG_ATTACKS, weakening_changes
 from rvbench.records.schema import Json, RankedRow
 from rvbench.records.store import Store
-from rvbench.records.summaries import changes_label
+from rvbench.records.summaries import attack_version, changes_label
 from rvbench.reports.page.boards import page_boards
 from rvbench.reports.page.models import ModelFacts
 from rvbench.reports.tables import percent
@@ -46,6 +46,7 @@ def write_page(rows: Sequence[RankedRow], store: Store, path: Path) -> None:
         finalize=_public,
     )
     environment.filters |= {"percent": percent, "radius": format_eps, "weakening_changes": weakening_changes}
+    environment.filters |= {"attack_version": attack_version}
     environment.globals |= {"glossary": glossary, "strong_attacks": sorted(STRONG_ATTACKS, reverse=True)}
     environment.globals |= {"rows_at_once": ROWS_AT_ONCE, "command": _command, "setting": _setting}
     environment.globals |= {"grounds": grounds, "headline": headline}

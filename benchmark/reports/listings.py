@@ -135,4 +135,4 @@ def comparisons(records: Records) -> Iterator[Table]:
             caption += " transfer."
         verdict = "less transfer" if measure == "transfer" else "more robust"
         figures = "clean difference", "both", "robust difference", verdict
-        yield listing(caption, ["dataset", "n", "threat", "attacks", *figures], alike)
+        yield listing(caption, ["dataset", "profiles", "n", "threat", "attacks", *figures], alike)

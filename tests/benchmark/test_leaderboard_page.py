@@ -306,6 +306,29 @@ def test_an_attack_that_was_measured_again_counts_both_times_and_has_one_command
     assert {words[1] for words in commands(written(tmp_path))} == {"reproduce"}
 
 
+def test_two_versions_of_an_attack_give_one_figure_one_command_and_the_warnings_of_the_later(tmp_path):
+    store = Store(tmp_path / "results")
+    for version, right, code in ((3, first_right(60), "weak_search"), (4, first_right(70)[::-1], "unsettled")):
+        stored_run(store, "fat", "cascade", 0.1, right, version=version, warnings=[{"code": code, "message": ""}])
+    (row,) = cli_json("leaderboard")
+    assert (row["attacks"], row["robust_accuracy"]) == ({"cascade": 0.3}, 0.3)
+    assert [warning["code"] for warning in row["warnings"]] == ["unsettled"]
+    page = written(tmp_path)
+    assert [words[4:6] for words in commands(page)] == [["--attack", "cascade"]]
+    assert re.findall(r"\d", *texts(page, '<span class="setting version">(.*?)</span>')) == ["3", "4", "2"]
+
+
+def test_a_model_that_was_trained_again_has_two_rows_and_the_page_says_which_the_paper_uses(tmp_path):
+    store = Store(tmp_path / "results")
+    for model, right in (("gone", 30), ("shipped", 20)):
+        stored_run(store, "acn", "cascade", 0.01, first_right(right), model=model)
+    fill(store, "acn", "Table 3", lambda job: first_right(10) if (job.defense, job.eps) == ("acn", 0.01) else None)
+    rows = cli_json("leaderboard")
+    assert [(row["rank"], row["robust_accuracy"]) for row in rows] == [(1, 0.3), (2, 0.2), (3, 0.1)]
+    said = texts(written(tmp_path), "<small>(Other weights.*?)</small>")
+    assert ["paper" in text for text in said] == [False, False, True]
+
+
 @pytest.mark.parametrize(("kind", "registry"), [("attacks", attacks), ("defenses", defenses)])
 def test_every_built_in_method_is_explained(kind, registry):
     built_in = {name for name in registry.names() if registry[name].__module__.startswith("rvbench.")}

@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 from rvbench.papers.results import Archive
 from rvbench.records.ranking import STRONG_ATTACKS, board_of
 from rvbench.records.schema import Json, RankedRow
-from rvbench.records.summaries import attack_label, defense_label
+from rvbench.records.summaries import by_attack, defense_label
 from rvbench.reports.labels import distinct_labels, threat_label
 from rvbench.reports.page.commands import RowCommands
 from rvbench.reports.page.models import ModelFacts
@@ -95,7 +95,7 @@ def _board(rows: list[Json], extras: dict[str, str], commands: RowCommands, fact
         {**row, **facts(row), "commands": commands(row), "extra": extras.get(row["model"], "")}
         | {"label": labels[row["model"]], "has_namesake": labels[row["model"]] != defense_label(row)}
         | {"shares_weights": weights[defense_label(row), row["provenance"]["weights_sha256"]] > 1}
-        | {"runs": {attack_label(run): run for run in row["runs"]}}
+        | {"by_attack": by_attack(row["runs"])}
         for row in rows
     ]
     address = {"dataset": first["dataset"], "threat": threat_label(first), "profile": first["scale"]}

@@ -8,7 +8,7 @@ from typing import Any
 from rvbench.core.radius import format_eps, parse_number
 from rvbench.papers.results import Archive, fingerprint
 from rvbench.records.schema import Json, StoredRun
-from rvbench.records.summaries import attack_label, changes_label
+from rvbench.records.summaries import attack_label, changes_label, latest_versions
 
 # The registry would import torch.
 NAMED_DATASETS = ("cifar10", "cifar100", "fashion-mini", "fashion-mnist", "tiny-imagenet")
@@ -33,7 +33,7 @@ class RowCommands:
             for run in row["runs"]
             if self.of_papers and (command := self.of_papers.get(fingerprint(run)))
         }
-        for run in row["runs"]:
+        for run in latest_versions(row["runs"]):
             if command := of_papers.get((attack_label(run), run["seed"])):
                 commands.append(command)
             elif detections := self.by_test.get(_test_of(run, run["source"])):
@@ -41,7 +41,7 @@ class RowCommands:
             else:
                 alike[tuple(self._words(run))].append(_typed(run["attack"]))
         for (verb, *words), attacks in alike.items():
-            chosen = ["--attack", ",".join(attacks)] if verb == "run" else []
+            chosen = ["--attack", ",".join(dict.fromkeys(attacks))] if verb == "run" else []
             commands.append(shlex.join(["rvbench", verb, *words[:2], *chosen, *words[2:]]))
         return list(dict.fromkeys(commands))
 
