@@ -33,7 +33,8 @@ def open_dataset(source: str, data_dir: Path | None = None, resize: str | int | 
     path = Path(source).expanduser()
     suffix = path.suffix.lower()
     scaling = resize if resize is None or isinstance(resize, Preprocessing) else Resize.parse(resize)
-    if source in datasets.names() or not (source and (suffix or os.sep in source or path.exists())):
+    is_a_word = not suffix and os.sep not in source
+    if is_a_word and (not source or not path.exists() or source in datasets.names()):  # listing the names is slow
         dataset = datasets[source](data_dir)
     elif not path.exists():
         raise UserError(f"There is no file or folder {path}. Give a path, or one of {', '.join(datasets.names())}.")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rvbench.core.errors import UserError
 from rvbench.data.image_files import FileImages
-from rvbench.data.images import Images, Relabelled, Subset
+from rvbench.data.images import Images, InColour, Relabelled, Subset
 
 SEVERITIES = (1, 2, 3, 4, 5)
 
@@ -83,6 +83,8 @@ class Corruptions:
                 yield kind, severity, self._version(chosen, place, severity, torch.arange(len(chosen)), chosen.labels)
 
     def _version(self, images: Images, place: Path, severity: int, rows: Tensor, labels: Tensor) -> Images:
+        if isinstance(images, InColour):
+            return InColour(self._version(images.whole, place, severity, rows, labels))
         if isinstance(images, Subset | Relabelled):
             rows = images.rows[rows] if isinstance(images, Subset) else rows
             return self._version(images.whole, place, severity, rows, labels)

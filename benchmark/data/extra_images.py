@@ -8,7 +8,6 @@ from pathlib import Path
 from rvbench.core.errors import UserError
 from rvbench.data.arrays import array_images
 from rvbench.data.images import Images, without_tested
-from rvbench.data.limits import check_archive_size
 from rvbench.data.npz import opened
 
 NAMES = (("x", "y"), ("image", "label"))  # published sets of generated images use the latter
@@ -23,14 +22,12 @@ class ExtraImages:
     @cached_property
     def digest(self) -> str:
         """Of the file as it is, so that finding trained weights does not unpack millions of images."""
-        with opened(self.path), self.path.open("rb") as file:
+        with opened(self.path, "Give fewer images."), self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     @cached_property
     def images(self) -> Images:
         with opened(self.path) as archive:
-            assert archive.zip is not None
-            check_archive_size(sum(each.file_size for each in archive.zip.infolist()), self.path, "Give fewer images.")
             if not (names := next((pair for pair in NAMES if set(pair) <= set(archive.files)), None)):
                 raise UserError(f"{self.path} must hold x and y, or image and label, not {', '.join(archive.files)}.")
             images = array_images(archive[names[0]], archive[names[1]], str(self.path))

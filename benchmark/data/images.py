@@ -127,10 +127,10 @@ class InColour(Images):
 
     def __init__(self, grey: Images) -> None:
         super().__init__(grey.labels, (3, *grey.shape[1:]))
-        self.grey = grey
+        self.whole = grey
 
     def read(self, rows: Tensor) -> Tensor:
-        return self.grey.read(rows).repeat(1, 3, 1, 1)
+        return self.whole.read(rows).repeat(1, 3, 1, 1)
 
 
 class Relabelled(Images):

@@ -46,8 +46,14 @@ class ItemImages(Images):
 
     def _decode(self, rows: list[int]) -> list[Tensor]:
         """On one thread, because each item seeds the global generators."""
-        items = _alike((_item(self.dataset, row) for row in rows), self.shape)
-        images = [x.clone() for x, _ in items]  # the dataset may reuse its buffer
+        images = []
+        for row, (x, label) in zip(rows, _alike((_item(self.dataset, row) for row in rows), self.shape), strict=True):
+            if label != self.labels[row]:
+                raise UserError(
+                    f"Item {row} of the dataset has the label {label}, but its targets or an earlier reading gave "
+                    f"{int(self.labels[row])}. Make them agree."
+                )
+            images.append(x.clone())  # the dataset may reuse its buffer
         if any(len(x) > self.shape[0] for x in images):
             raise UserError(
                 "The dataset starts with grey images and goes on with colour ones. Convert them all to RGB."
@@ -115,7 +121,11 @@ def _only_batches(loader: DataLoader) -> bool:
 def _listed_labels(dataset: Any) -> Tensor | None:
     """Labels without decoding any image. Only torchvision's own datasets are known to return what they list."""
     unchanged = type(dataset).__module__.startswith("torchvision.") and not getattr(dataset, "target_transform", True)
-    return as_labels(dataset.targets, "the dataset") if unchanged and hasattr(dataset, "targets") else None
+    if not (unchanged and hasattr(dataset, "targets")):
+        return None
+    # People filter or relabel the samples of an ImageFolder, and leave its targets as they were.
+    labels = [label for _, label in dataset.samples] if hasattr(dataset, "samples") else dataset.targets
+    return as_labels(labels, "the dataset") if len(labels) == len(dataset) else None
 
 
 def _item(dataset: Any, row: int) -> tuple[Tensor, int]:

@@ -14,15 +14,13 @@ from rvbench.core.errors import UserError
 from rvbench.data.arrays import array_images
 from rvbench.data.image_files import Scaling
 from rvbench.data.images import Dataset, Images, own_dataset
-from rvbench.data.limits import check_archive_size
+from rvbench.data.limits import STREAM, check_archive_size
 from rvbench.data.saved_examples import refuse_training
 
 
 def open_npz(path: Path, scaling: Scaling | None = None) -> Dataset:
     """Arrays are never scaled. Saved examples take the `scaling` that they were made with, so that flags can stay."""
     with opened(path) as archive:
-        assert archive.zip is not None
-        check_archive_size(sum(member.file_size for member in archive.zip.infolist()), path)
         keys = set(archive.files)
     test = next((suffix for suffix in ("_test", "_val", "") if {f"x{suffix}", f"y{suffix}"} <= keys), None)
     if test is None:
@@ -47,9 +45,11 @@ def open_npz(path: Path, scaling: Scaling | None = None) -> Dataset:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[NpzFile]:
+def opened(path: Path, if_too_large: str = STREAM) -> Iterator[NpzFile]:
     try:
         with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
+            assert archive.zip is not None
+            check_archive_size(sum(member.file_size for member in archive.zip.infolist()), path, if_too_large)
             yield archive
     except UserError:
         raise

@@ -76,6 +76,14 @@ def test_grey_files_reach_a_colour_model_as_rgb(normalization):
     assert torch.equal(found, MODEL.exactly_robust(x, y, EPS)[y.argsort(stable=True)])
 
 
+def test_grey_corruptions_reach_a_colour_model_as_rgb():
+    y = MODEL(GREY[:8].repeat(1, 3, 1, 1) / 255).argmax(1)
+    Path("grey/fog").mkdir(parents=True)
+    for severity in range(1, 6):
+        Path(write_folders(GREY[:8], map(str, y.tolist()))).rename(f"grey/fog/{severity}")
+    assert [record["accuracy"] for record in rvbench.corruptions(MODEL, "grey")[:5]] == [1] * 5
+
+
 def test_grey_arrays_leave_the_choice_of_threat_to_the_user():
     x = GREY.repeat(1, 3, 1, 1) / 255
     y = MODEL(x).argmax(1)

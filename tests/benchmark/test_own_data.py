@@ -176,6 +176,17 @@ def test_image_folder_keeps_its_target_transform():
     assert holds(as_images(ImageFolder("set", target_transform=lambda label: 2 - label)), y=2 - Y)
 
 
+def test_image_folder_has_the_labels_of_its_samples_once_they_are_edited():
+    write_folders("set")
+    folder = ImageFolder("set")
+    folder.samples = [(file, 2 - label) for file, label in folder.samples[4:]]
+    assert holds(as_images(folder), X[4:], 2 - Y[4:])
+    images = as_images(folder)
+    folder.samples.reverse()
+    with pytest.raises(UserError, match="Item 0 of the dataset has the label 0"):
+        images[:]
+
+
 def first_labels(labels, n):
     labels = torch.as_tensor(labels)
     return TensorImages(torch.zeros(len(labels), 1, 1, 1), labels).first(n).labels
