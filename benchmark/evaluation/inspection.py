@@ -17,8 +17,7 @@ from rvbench.core.seeds import seeded
 from rvbench.core.target import Ledger, Target
 from rvbench.data.images import Images, describe_shape
 from rvbench.evaluation.adaptation import refuse_adaptation
-from rvbench.evaluation.judge import require_finite_logits
-from rvbench.evaluation.outputs import require_one_set_of_logits
+from rvbench.evaluation.outputs import unambiguous_scores
 from rvbench.evaluation.shards import CLEAN_SLICE
 from rvbench.models.normalization import watching_for_raw_pixels
 from rvbench.models.state import restored
@@ -42,10 +41,9 @@ def inspect_model(
     target.ledger = Ledger()
     refuse_adaptation(target, x)
     with torch.no_grad():
-        scores = target(x)
-        require_finite_logits(target, "on clean images")
-        require_one_set_of_logits(target, x, y, int(images.labels.max()) + 1)
-        if _depends_on_batch(target, x):
+        with seeded("neighbours"):
+            scores = unambiguous_scores(target, x, y, int(images.labels.max()) + 1)
+        if _depends_on_batch(target, x, scores):
             target.company = images[next(target.batches(min(len(images), CLEAN_SLICE)))][0]
         _require_single_images(target, x)
         declared = getattr(model, "randomized", False) is True
@@ -174,17 +172,18 @@ def _random_states(device: torch.device) -> bytes:
     return pickle.dumps([tensors, np.random.get_state(), random.getstate()])
 
 
-def _depends_on_batch(target: Target, x: Tensor) -> bool:
+def _depends_on_batch(target: Target, x: Tensor, usual: Tensor) -> bool:
     """An image keeps its place, its random numbers and the batch size, and only its neighbours change.
 
     Other test images have much the same statistics as each other, so the new neighbours are copies of the image.
+    `usual` are the scores of `x` under the same seed.
     """
 
     def scores(batch: Tensor) -> Tensor:
         with seeded("neighbours"):
             return target(batch)
 
-    usual, rows = scores(x), list(range(min(4, -(-len(x) // 4))))
+    rows = list(range(min(4, -(-len(x) // 4))))
     alone = torch.cat([torch.stack([scores(x[[row] * len(x)])[row] for row in rows]), usual[len(rows) :]])
     # A model with a generator of its own differs from itself, whatever the neighbours are.
     return not are_alike(usual, alone, 0.02) and all(are_alike(usual, scores(x), 1e-3) for _ in range(8))

@@ -1,21 +1,26 @@
 """Which of the things that a model returns are its logits. Where that would be a guess, the model is refused."""
 
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from rvbench.core.errors import UserError
 from rvbench.core.model import Guarded, are_alike, as_logits
 from rvbench.core.target import Target
+from rvbench.evaluation.judge import require_finite_logits
 from rvbench.models.rejection import RejectClass
 
 
-def require_one_set_of_logits(target: Target, x: Tensor, y: Tensor, classes: int) -> None:
+def unambiguous_scores(target: Target, x: Tensor, y: Tensor, classes: int) -> Tensor:
     """The first scores in a tuple count, unless others have their shape or get more of these images right."""
-    for output in _raw_outputs(target, x):
+    outputs: list[Any] = []
+    scores = target.through(partial(_noting_outputs, target.model, outputs), x)
+    require_finite_logits(target, "on clean images")
+    for output in outputs:
         if not isinstance(output, tuple | list) or hasattr(output, "logits"):
             continue
         taken = as_logits(output, len(x))
@@ -32,20 +37,19 @@ def require_one_set_of_logits(target: Target, x: Tensor, y: Tensor, classes: int
                     f"{other.shape[1]} values an image. Return only the one to score, or a dict that has it under the "
                     "key 'logits'. A function can pick it too, like `lambda x: model(x)[-1]`."
                 )
+    return scores
 
 
-def _raw_outputs(target: Target, x: Tensor) -> list[Any]:
+def _noting_outputs(model: nn.Module, outputs: list[Any], x: Tensor) -> Any:
     """A guarded model has picked its logits already, unless `RejectClass` did that for it."""
-    x = x.to(target.dtype, copy=True)
-    if not isinstance(target.model, Guarded):
-        return [target.model(x)]
-    outputs: list[Any] = []
     with ExitStack() as stack:
-        for part in target.model.modules():
+        for part in model.modules():
             if isinstance(part, RejectClass) and not isinstance(part.model, torch.jit.ScriptModule):
                 stack.enter_context(part.model.register_forward_hook(lambda _, __, output: outputs.append(output)))
-        target.model.guarded(x)
-    return outputs
+        output = model(x)
+    if not isinstance(model, Guarded):
+        outputs.append(output)
+    return output
 
 
 def _scores_in(output: Any, batch: int) -> list[Tensor]:

@@ -1,12 +1,13 @@
 """A model is borrowed: moved, frozen and put into evaluation mode, and then handed back as it came."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_map_only
 
 from rvbench.core.errors import UserError
 from rvbench.core.model import eval_mode, frozen
@@ -35,14 +36,6 @@ def held_tensors(model: nn.Module) -> list[Tensor]:
 def _tensors_in(value: Any) -> list[Tensor]:
     items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
     return [item for item in items if isinstance(item, Tensor) and not is_lazy(item)]
-
-
-def _converted(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
-    if type(value) is dict:
-        return dict(zip(value, _converted(list(value.values()), convert), strict=True))
-    if type(value) in (list, tuple):
-        return type(value)(convert(item) if isinstance(item, Tensor) else item for item in value)
-    return convert(value)
 
 
 @contextmanager
@@ -89,14 +82,13 @@ def _move(model: nn.Module, device: torch.device) -> None:
         return tensor.is_inference() or tensor.device != device
 
     for (owner, name), value in held_by(model).items():
-        tensors = _tensors_in(value)
-        if any(tensor.is_inference() for tensor in tensors):  # autograd cannot save these
-            setattr(owner, name, _converted(value, convert))
+        if any(tensor.is_inference() for tensor in _tensors_in(value)):  # autograd cannot save these
+            setattr(owner, name, tree_map_only(Tensor, convert, value))
     if any(map(is_unfit, held_tensors(model))):
         model.to(device)
         for (owner, name), value in held_by(model).items():
             if any(map(is_unfit, _tensors_in(value))):
-                setattr(owner, name, _converted(value, convert))
+                setattr(owner, name, tree_map_only(Tensor, convert, value))
 
 
 def _place(model: nn.Module, device: torch.device) -> None:

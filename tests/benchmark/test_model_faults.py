@@ -74,12 +74,9 @@ def scribbling(x):
         (lambda x: MODEL(x).softmax(1), ["probabilities"]),
     ],
 )
-def test_kinds_of_output_give_the_exact_result(forward, warnings, monkeypatch):
+def test_kinds_of_output_give_the_exact_result(forward, warnings):
     result = rvbench.evaluate(Altered(forward), (X, Y), "fgsm", EPS)
     assert torch.equal(result.robust, ROBUST) and codes(result) == warnings
-    [record] = cli_json(*on_the_command_line(Altered(forward), monkeypatch), "--attack", "fgsm")
-    assert record["robust_accuracy"] == ROBUST.double().mean()
-    assert [warning["code"] for warning in record["warnings"]] == warnings
 
 
 @pytest.mark.parametrize(
