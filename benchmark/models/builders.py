@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import reduce
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -16,10 +16,10 @@ from torch.nn.parameter import is_lazy
 
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.seeds import seeded
-from rvbench.models.named import as_module
+from rvbench.models.named import as_module, tensors_of
 from rvbench.models.sources import Source, users_code
 
-_handed_out: WeakSet[nn.Module] = WeakSet()
+_handed_out: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()  # whether it was to get a checkpoint
 
 
 def argument_value(text: Any) -> Any:
@@ -49,17 +49,23 @@ class Builder:
             raise UserError(f"{spec} is a model already, so it takes no --model-arg.")
         self.arguments = {} if isinstance(self.target, nn.Module) else self._checked(arguments)
 
-    def build(self) -> nn.Module:
+    def build(self, for_checkpoint: bool) -> nn.Module:
         """The same model every time, even where its weights are drawn at random."""
         with seeded("build"):
             torch.set_rng_state(self.source.random_state)
             model = self._call()
             self.drew = not torch.equal(torch.get_rng_state(), self.source.random_state)
         # A global model, or a part of one, must not get one checkpoint loaded over another.
-        if any(module in _handed_out for module in model.modules()):
+        earlier = [_handed_out[module] for module in model.modules() if module in _handed_out and tensors_of(module)]
+        if earlier and for_checkpoint:
             with users_code(f"Copying the model of {self.spec}"):
                 model = copy.deepcopy(model)
-        _handed_out.update(model.modules())
+        elif any(earlier):
+            raise UserError(
+                f"{self.spec} uses a global model, whose weights a checkpoint has replaced. Give --weights, or name a "
+                "function that makes a new model."
+            )
+        _handed_out.update(dict.fromkeys(model.modules(), for_checkpoint))
         return model
 
     def refuse_untrained(self, model: nn.Module) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from difflib import get_close_matches
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -31,11 +30,6 @@ def timm_model(name: str, arguments: Mapping[str, Any], pretrained: bool) -> tup
         near = get_close_matches(name.partition(".")[0], timm.list_models(), n=3)
         hint = f"Did you mean {' or '.join(near)}?" if near else "timm.list_models() has the names."
         raise UserError(f"timm has no model {name!r}. {hint}")
-    listed = timm.models.get_pretrained_cfg(name) if pretrained and ":" not in name else None
-    if listed and listed.url and not listed.hf_hub_id and not may_download.get():
-        file = Path(torch.hub.get_dir(), "checkpoints", Path(listed.url).name)
-        if not file.is_file():
-            raise not_downloaded(f"timm:{name}")
     with hub_access(f"timm:{name}"):
         model = timm.create_model(name, pretrained=pretrained, **arguments)
     config = model.pretrained_cfg
@@ -142,7 +136,7 @@ def hub_access(spec: str) -> Iterator[None]:
         return
     with (
         patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
-        patch("torch.hub.download_url_to_file", side_effect=not_downloaded(spec)),  # it has no offline mode
+        patch("torch.hub.urlopen", side_effect=not_downloaded(spec)),  # it has no offline mode
         redirect_stdout(io.StringIO()),  # where torch announces a download before it starts one
     ):
         try:

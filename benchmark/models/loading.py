@@ -20,6 +20,7 @@ from rvbench.models.model_files import refuse_programs
 from rvbench.models.named import NamedModel, as_module
 from rvbench.models.names import model_name
 from rvbench.models.normalization import Normalize, normalized, user_normalization
+from rvbench.models.series import SUFFIXES
 from rvbench.models.sources import Source, import_file, import_named, importing_from, users_code
 from rvbench.models.weights import load_strictly
 from rvbench.models.zero_shot import TwoTowers
@@ -86,7 +87,7 @@ def _load_text(given: Any, weights: Path | None, arguments: Mapping[str, Any], n
     source = _source_of_model(spec)
     with importing_from(source.folder):
         builder = Builder(spec, source, arguments)
-        model = builder.build()
+        model = builder.build(for_checkpoint=weights is not None)
         if not weights:
             builder.refuse_untrained(model)
         return _Built(model, normalize, source.folder)
@@ -103,7 +104,7 @@ def _source_of_model(spec: str) -> Source:
         return source_of(place)
     if spec.rstrip(":").endswith(".py"):
         cure = f"Add the function or class that makes the model, like {spec.rstrip(':')}:build."
-    elif spec.lower().endswith((".pt", ".pth", ".safetensors", ".ckpt", ".bin", ".th", ".tar")):
+    elif spec.lower().endswith(SUFFIXES):
         cure = "A checkpoint goes after --weights, with --model FILE.py:NAME for its architecture."
     else:
         cure = "Write FILE.py:NAME, package.module:NAME, timm:NAME or hf:NAME."

@@ -114,8 +114,9 @@ def _usual_normalization(network: nn.Module) -> str | None:
 
 def normalized(model: nn.Module, normalize: Adapter) -> nn.Module:
     """The model behind `normalize`, with every part of the model contract that it had."""
-    kind = NormalizedGuarded if isinstance(model, Guarded) else Normalized
-    return (NormalizedEnsemble if isinstance(model, Ensemble) else kind)(model, normalize)
+    if isinstance(model, Guarded):
+        return (NormalizedGuardedEnsemble if isinstance(model, Ensemble) else NormalizedGuarded)(model, normalize)
+    return (NormalizedEnsemble if isinstance(model, Ensemble) else Normalized)(model, normalize)
 
 
 class Normalized(nn.Module):
@@ -156,3 +157,7 @@ class NormalizedGuarded(Normalized, Guarded):
 
     def guarded_surrogate(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.normalize.through(self.model.guarded_surrogate, x)
+
+
+class NormalizedGuardedEnsemble(NormalizedGuarded, NormalizedEnsemble):
+    pass

@@ -87,8 +87,8 @@ def importing_from(folder: Path | None) -> Iterator[None]:
     if folder is None:
         yield
         return
-    loaded = _importable_from(folder) & sys.modules.keys() - {"__main__"}
-    taken = {top for top in loaded if not _comes_from(top, folder) and not is_library(top)}
+    homes = {top: home for home in (Path.cwd(), folder) for top in _loaded_names_in(home)}
+    taken = {top for top, home in homes.items() if not _comes_from(top, home)}
     theirs, first = _take_modules(taken), list(dict.fromkeys([str(folder), str(Path.cwd())]))
     ours = _set_aside.setdefault(folder, {})
     sys.modules.update({name: module for name, module in ours.items() if name not in sys.modules})
@@ -105,16 +105,21 @@ def importing_from(folder: Path | None) -> Iterator[None]:
 
 
 def _take_modules(packages: set[str]) -> dict[str, ModuleType]:
-    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in packages}
+    names = list(sys.modules) if packages else []  # there are thousands, and seldom any to take
+    return {name: sys.modules.pop(name) for name in names if name.partition(".")[0] in packages}
 
 
-def _importable_from(folder: Path) -> set[str]:
-    return {file.stem for file in folder.glob("*.py")} | {
-        part.name for part in folder.glob("*/") if any(part.glob("*.py"))
+def _loaded_names_in(folder: Path) -> set[str]:
+    """Its modules and packages whose names are those of a user's modules that are imported already."""
+    names = {entry.name.removesuffix(".py") for entry in folder.glob("*")} & sys.modules.keys() - {"__main__"}
+    return {
+        name
+        for name in names
+        if not is_library(name) and ((folder / f"{name}.py").is_file() or any(folder.glob(f"{name}/*.py")))
     }
 
 
 def _comes_from(name: str, folder: Path) -> bool:
     attributes = getattr(sys.modules.get(name), "__dict__", {})
     places = [attributes.get("__file__"), *attributes.get("__path__", ())]
-    return name != "rvbench" and (str(folder / f"{name}.py") in places or str(folder / name) in places)
+    return str(folder / f"{name}.py") in places or str(folder / name) in places

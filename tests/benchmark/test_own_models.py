@@ -107,6 +107,24 @@ def test_two_projects_each_get_their_own_siblings():
         assert sys.modules[type(subject.model).__module__].Net is type(subject.model)
 
 
+def test_a_module_of_the_working_folder_is_not_replaced_by_a_projects_sibling():
+    sys.modules.pop("layers", None)
+    write("layers.py", SEEDED_LAYERS), write("a/layers.py", SEEDED_LAYERS.replace("36, classes", "36, 3"))
+    write("a/net.py", NET), write("b/net.py", NET)
+    assert [load_model(f"{folder}/net.py:build").model.fc.out_features for folder in "ab"] == [3, 2]
+
+
+def test_a_global_model_behind_a_function_is_in_evaluation_mode_every_time():
+    made = "import helpers\nnet = nn.Sequential(nn.Dropout(), helpers.Linear(2))\ndef shared(): return lambda x: net(x)"
+    write("net.py", NET + made)
+    assert [figures("--model", "net.py:shared") for _ in range(2)] == [(1, EXACT, [])] * 2
+
+
+def test_a_global_model_does_not_pass_off_a_checkpoint_as_its_own_weights():
+    assert figures("--model", "net.py:ready", "--weights", "net.pt") == (1, EXACT, [])
+    assert "a checkpoint has replaced" in refusal(*RUN, "--model", "net.py:ready")
+
+
 def test_arguments_arrive_as_values():
     write("layers.py", SEEDED_LAYERS)
     typed = {
@@ -365,6 +383,9 @@ def test_normalisation_keeps_the_model_contract():
     assert torch.equal(outer.members[1](X), inner.members[1](z)) and torch.equal(outer.surrogate(X), inner.surrogate(z))
     guarded = normalized(Watchful(), normalize)
     assert isinstance(guarded, Guarded) and torch.equal(guarded.guarded_surrogate(X)[1], z[:, 0, 0, 0])
+    both = normalized(type("Both", (Watchful, Voting), {})(inner.members), normalize)
+    assert isinstance(both, Guarded) and torch.equal(both.guarded(X)[1], z[:, 0, 0, 0])
+    assert isinstance(both, Ensemble) and torch.equal(both.member_logits(X), inner.member_logits(z))
     assert normalize(X.half()).dtype == torch.float16
 
 
@@ -455,6 +476,15 @@ def test_timm_models_normalise_inside():
     assert "no trained classifier head" in refusal(*RUN, *other_head)
     assert "Leave out" in refusal(*RUN, "--model", "timm:test_resnet", "--model-arg", "pretrained=false")
     assert "Did you mean resnet18" in refusal(*RUN, "--model", "timm:resnett18")
+
+
+@pytest.mark.parametrize("custom_load", [False, True])
+def test_a_dry_run_fetches_no_weights_of_timm(custom_load, tmp_path, monkeypatch):
+    pytest.importorskip("timm")
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    source = {"url": (tmp_path / "net.pt").as_uri(), "hf_hub_id": "", "custom_load": custom_load}
+    model = "--model", "timm:test_vit", "--model-arg", f"pretrained_cfg_overlay={source}"
+    assert "downloads nothing" in refusal(*RUN, *model, "--dry-run") and not list(Path("torch").rglob("*.pt"))
 
 
 @pytest.mark.parametrize(
