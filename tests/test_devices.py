@@ -127,4 +127,4 @@ def test_batches_and_shards_of_large_images_follow_the_device(device, gib, batch
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gib * 2**30))
     images = Images(torch.zeros(1000, dtype=torch.int64), (3, 224, 224))
     conditions = Conditions(images=images, dataset="", profile="", seed=0, device=torch.device(device))
-    assert (conditions.starting_batch_size, conditions.shard_slices(1024)[0].stop) == (batch, shard)
+    assert (conditions.starting_batch_size(), conditions.shard_slices(1024)[0].stop) == (batch, shard)

@@ -56,7 +56,7 @@ class Inputs:
             names = self._given.readable_names() if self._given else list(map(readable, dataset.class_names))
             named = prompted(named, names, self.prompts, shape, device)
         sizing = Conditions(images=dataset.test, dataset="", profile="", seed=0, device=device, batch_size=batch_size)
-        with trials_of(named, device, sizing.starting_batch_size) as trials:
+        with trials_of(named, device, sizing.starting_batch_size(named.scaled_to)) as trials:
             named, dataset, outputs = fitted(named, dataset, trials)
             if not outputs and self.labels_suffice:
                 classes = len(self._given or dataset.class_names) or int(dataset.test.labels.max()) + 1
@@ -108,7 +108,8 @@ class Inputs:
             dataset = self._open(self.resize)
             try:
                 are_files = isinstance(dataset.test, FileImages)  # reads the sizes
-                if not (are_files and self.resize is None and is_zero_shot(named.model)):
+                are_photos = are_files and not (dataset.family or dataset.adversarial)
+                if not (are_photos and self.resize is None and is_zero_shot(named.model)):
                     return dataset
             except MixedSizes:
                 if not is_from_hub(named.model):

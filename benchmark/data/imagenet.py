@@ -14,7 +14,8 @@ def imagenet_classes() -> dict[str, str]:
     from torchvision.models import ResNet18_Weights
 
     ids = Path(__file__).with_name("imagenet-ids.txt").read_text(encoding="utf-8").split()
-    return dict(zip(ids, ResNet18_Weights.DEFAULT.meta["categories"], strict=True))
+    names = dict(zip(ids, ResNet18_Weights.DEFAULT.meta["categories"], strict=True))
+    return names | {"n02113186": "Cardigan Welsh corgi"}  # a tokenizer would take "Cardigan" for the garment
 
 
 def ids_of(names: Sequence[str]) -> dict[int, str]:

@@ -61,10 +61,9 @@ class Conditions:
             require_eight_bit(images)
         return replace(self, images=images, goal=goal)
 
-    @property
-    def starting_batch_size(self) -> int:
+    def starting_batch_size(self, scaled_to: tuple[int, ...] = ()) -> int:
         """256 small images, or as many pixels in larger ones. A GPU takes that for each GiB, up to 2,048 images."""
-        fitting = max(4, min(256, 256 * 3 * 32 * 32 // torch.Size(self.images.shape).numel()))
+        fitting = max(4, min(256, 256 * 3 * 32 * 32 // torch.Size(scaled_to or self.images.shape).numel()))
         return self.batch_size or (
             min(2048, fitting * gibibytes(self.device)) if self.device.type == "cuda" else fitting
         )
@@ -166,7 +165,7 @@ def prepare(named: NamedModel, conditions: Conditions) -> Iterator[PreparedModel
     with importing_from(named.folder), in_evaluation(named.model, conditions.device) as model:
         weights = tensor_digest(tensors_of(model))
         description = "" if named.is_built_in else description_of(model, sorted(named.arguments.items()))
-        sizing = Target(model, batch_size=conditions.starting_batch_size)
+        sizing = Target(model, batch_size=conditions.starting_batch_size(named.scaled_to))
         with seeded("inspection"), true_float32(conditions.device):
             target, findings = within_memory(
                 lambda: inspect_model(model, conditions.images, conditions.device, sizing.batch_size), sizing

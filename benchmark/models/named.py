@@ -28,6 +28,7 @@ class NamedModel:
     folder: Path | None = None  # where a user's model finds what it imports
     findings: tuple[Finding, ...] = ()  # what was suspect in loading it
     training: Training | None = None  # of a defense
+    scaled_to: tuple[int, ...] = ()  # the shape of an image inside the model, which decides how many fit in memory
 
     def names(self) -> Any:
         """The fields by which a record names this model."""

@@ -136,4 +136,4 @@ def prompted(
     model = normalized(ZeroShot(towers.whole, functional.normalize(means)), outer.normalize)
     model = model if tuple(shape) == (3, side, side) else normalized(model, AsPhotos(side))
     asked = "" if not prompts else f' with "{prompts[0]}"' + f" and {len(prompts) - 1} more" * (len(prompts) > 1)
-    return replace(named, name=named.name + asked, model=model)
+    return replace(named, name=named.name + asked, model=model, scaled_to=(3, side, side))

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 import rvbench
 from helpers import cli_json, refusal
+from rvbench.data.imagenet import imagenet_classes
 
 transformers = pytest.importorskip("transformers")
 
@@ -108,6 +110,38 @@ def test_weights_replace_the_vision_tower(published):
     for state in forms + ([in_open_clips_names(tuned)] if hasattr(tuned, "visual_projection") else []):
         torch.save(state, "tuned.pt")
         assert clean("--weights", "tuned.pt") == 1
+
+
+def test_imagenets_names_differ_in_more_than_case():
+    assert len({name.lower() for name in imagenet_classes().values()}) == 1000
+
+
+@pytest.mark.parametrize("published", ["CLIP"], indirect=True)
+def test_a_named_dataset_in_files_and_its_saved_examples_keep_their_size(published):
+    root = Path("tiny-imagenet-200")
+    (root / "val").mkdir(parents=True)
+    (root / "wnids.txt").write_text("\n".join(CLASSES))
+    (root / "val/val_annotations.txt").write_text("".join(f"{name}.JPEG\t{name}\n" for name in CLASSES))
+    for name, colour in zip(CLASSES, ("red", "green", "blue"), strict=True):
+        Image.new("RGB", (64, 64), colour).save(root / f"val/{name}.JPEG")
+    given = {"model": "hf:./hub", "attack": "fgsm", "allow_low_accuracy": True}
+    rvbench.run(**given, dataset="tiny-imagenet", data_dir=".", eps="1/255", eight_bit=True, save_adv="examples")
+    rvbench.run(**given, dataset="examples", classes=CLASSES, eps=0, save_adv="again.npz")
+    assert np.load("again.npz")["x"].shape == (3, 3, 64, 64)
+
+
+@pytest.mark.parametrize("published", ["CLIP"], indirect=True)
+def test_a_batch_is_sized_for_the_images_inside_the_model(published):
+    config = published[0].config
+    config.vision_config.image_size, config.vision_config.patch_size = 224, 112
+    transformers.CLIPModel(config).save_pretrained(Path("hub").resolve())
+    sizes = []
+    with register_module_forward_pre_hook(
+        lambda _, inputs: sizes.extend(len(x) for x in inputs if getattr(x, "ndim", 0) == 4)
+    ):
+        data = torch.rand(10, 3, 4, 4), torch.arange(10) % 3
+        rvbench.run(model="hf:./hub", dataset=data, attack="fgsm", classes=CLASSES, allow_low_accuracy=True)
+    assert max(sizes) == 5
 
 
 @pytest.mark.parametrize("published", ["CLIP"], indirect=True)
