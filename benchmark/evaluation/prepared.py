@@ -29,6 +29,7 @@ from rvbench.models.behaviour import observe, probe_points
 from rvbench.models.description import description_of
 from rvbench.models.identity import Identity, identify
 from rvbench.models.named import NamedModel, tensors_of
+from rvbench.models.opened_files import digests_of_files_read
 from rvbench.models.sources import importing_from
 from rvbench.models.state import in_evaluation
 from rvbench.records.outcomes import Outcomes
@@ -107,11 +108,12 @@ class PreparedModel:
         if self._identity is None:
             images, device = self.conditions.images, self.conditions.device
             points = probe_points(images).to(device)
-            with true_float32(device):
+            with true_float32(device), digests_of_files_read() as files:
                 behaviour = within_memory(lambda: observe(self.target, points), self.target)
             exact = digest(self.weights_digest, self.named.settings, images.digest)
             clean = "" if self.target.randomized else digest(self.clean.to_json())
-            self._identity = identify(self.named.name, exact, self.description, clean, behaviour, store)
+            description = digest(self.description, files) if files else self.description
+            self._identity = identify(self.named.name, exact, description, clean, behaviour, store)
         return self._identity
 
     @cached_property

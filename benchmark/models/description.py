@@ -4,11 +4,13 @@ It tells models apart where no probe can, as with a threshold that acts only on 
 """
 
 import dis
+import gc
 import hashlib
 import re
 import uuid
 import weakref
 from contextvars import ContextVar
+from functools import _lru_cache_wrapper
 from types import BuiltinMethodType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -81,6 +83,8 @@ class _ModelWalk(Walk):
             return self.refer((value.__name__, value.__self__))
         if isinstance(value, ContextVar):
             return self.refer(value.get(None))
+        if isinstance(value, _lru_cache_wrapper) and self.is_own(value.__module__):  # it may hold what a file said
+            return self.refer(gc.get_referents(value))
         if isinstance(value, weakref.ref):
             return self.refer(value())
         if isinstance(value, torch.ScriptFunction | torch.ScriptMethod):

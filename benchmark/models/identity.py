@@ -38,7 +38,7 @@ def identify(name: str, exact: str, description: str, clean: str, behaviour: Beh
         if known is None or "description" not in known:
             continue
         differs = difference(known["behaviour"], behaviour) or (known["clean"] != clean and "clean predictions")
-        differs = differs or (known["description"] != description and "code, attributes or arguments")
+        differs = differs or (known["description"] != description and "code, attributes, arguments or files")
         if not differs:
             return Identity(known["key"])
         differences.append(differs)

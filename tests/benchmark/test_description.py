@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
@@ -90,6 +90,23 @@ def test_a_changed_threshold_is_measured_again_and_an_unchanged_one_is_not(form)
     assert [record["cached"] for record in records] == [False, False, True, True]
     assert [record["robust_accuracy"] for record in records] == [EXACT, (Y == 0).double().mean()] * 2
     assert (Y == 0).double().mean() != EXACT
+
+
+def read_at():
+    with Path("log.txt").open("a") as log:
+        log.write(f"{len(Path('log.txt').read_text())}\n")
+    return float(np.loadtxt("at.txt"))
+
+
+@pytest.mark.parametrize("read", [read_at, lru_cache(read_at)])
+def test_a_file_that_the_model_reads_counts_by_its_contents_and_a_log_does_not(read):
+    records = []
+    for at in (NEVER, EPS, NEVER, EPS):
+        Path("at.txt").write_text(str(at))
+        getattr(read, "cache_clear", int)()  # as in a new process
+        records.append(measured(Gate(read, lambda read: read())))
+    assert [record["cached"] for record in records] == [False, False, True, True]
+    assert [record["robust_accuracy"] for record in records] == [EXACT, (Y == 0).double().mean()] * 2
 
 
 def test_arguments_count_even_where_the_model_does_not_show_them():
