@@ -9,7 +9,7 @@ from typing import Any
 
 import pyautoattack
 import torch
-from pyautoattack.checks import check_square_sr
+from pyautoattack import checks
 from safetensors.torch import load_file, save
 from torch import Tensor
 
@@ -28,11 +28,21 @@ from rvbench.models.named import as_module, tensors_of
 from rvbench.options import Location
 
 VERSIONS = ("standard", "plus", "rand", "custom", "cascade")
-LEAST_CLASSES = {"apgd-ce": 2, "apgd-dlr": 3, "apgd-t": 4, "fab": 2, "fab-t": 2, "square": 2, "cascade": 2}
+# The part that runs each of the authors' stages, and what their driver sets on it.
+STAGES: dict[str, tuple[str, dict[str, Any]]] = {
+    "apgd-ce": ("apgd", {"loss": "ce"}),
+    "apgd-dlr": ("apgd", {"loss": "dlr"}),
+    "apgd-t": ("apgd_targeted", {}),
+    "fab": ("fab", {"targeted": False}),
+    "fab-t": ("fab", {"targeted": True, "n_restarts": 1}),
+    "square": ("square", {}),
+}
+LEAST_CLASSES = {"apgd-dlr": 3, "apgd-t": 4}
+BUDGETS = ("n_restarts", "n_iter", "n_queries", "eot_iter", "n_target_classes", "use_largereps", "p_init")
 
 
 class AutoAttack:
-    """The authors' versions run the authors' code, whose parts `apgd`, `apgd_targeted`, `fab` and `square` can be set.
+    """The authors' versions run the authors' attacks, whose parts `apgd`, `apgd_targeted`, `fab` and `square` can be set.
 
     The version `cascade` runs rvbench's own attack. By default, `device` is that of the model.
     """
@@ -62,7 +72,7 @@ class AutoAttack:
         self.model, self.norm, self.epsilon = model, NORMS[self._threat.norm].label, self._threat.eps
         self.seed, self.verbose, self.version, self.log_path = seed, verbose, version, log_path
         self.device = device or next((tensor.device for tensor in tensors_of(self._module)), None)
-        self._authors = authors = pyautoattack.AutoAttack(
+        authors = pyautoattack.AutoAttack(
             self.get_logits, norm=self.norm, eps=self.epsilon, version="custom" if version == "cascade" else version
         )
         self.apgd, self.apgd_targeted = authors.apgd, authors.apgd_targeted
@@ -71,8 +81,7 @@ class AutoAttack:
             ["cascade"] if version == "cascade" else list(attacks_to_run or authors.attacks_to_run or ())
         )
         self._warned: set[str] = set()
-        authors.logger = SimpleNamespace(debug=self._log_batch, warning=self._warn)
-        self.apgd.logger = self.apgd_targeted.logger = authors.logger
+        self._logger = self.apgd.logger = self.apgd_targeted.logger = SimpleNamespace(warning=self._warn)
 
     def get_logits(self, x: Tensor) -> Tensor:
         return as_logits(self._module(x), len(x))
@@ -90,7 +99,7 @@ class AutoAttack:
 
         With `state_path`, the same call goes on after the last stage that ended.
         """
-        x_adv, y_adv, _ = self._run(self.attacks_to_run, x_orig, y_orig, bs, state_path and Path(state_path))
+        x_adv, y_adv, _ = self._run(self.attacks_to_run, x_orig, y_orig, bs, state_path)
         return (x_adv, y_adv) if return_labels else x_adv
 
     def run_standard_evaluation_individual(
@@ -105,24 +114,31 @@ class AutoAttack:
             self._log(f"robust accuracy by {stage.upper()} \t {accuracy:.2%} \t (time attack: {seconds:.1f} s)")
         return found
 
-    def _run(self, stages: list[str], x: Tensor, y: Tensor, bs: int, file: Path | None) -> tuple[Tensor, Tensor, float]:
+    def _run(self, stages: list[str], x: Tensor, y: Tensor, bs: int, state_path: Any) -> tuple[Tensor, Tensor, float]:
         if x.ndim != 4 or y.shape != x.shape[:1] or not (x.is_floating_point() and x.min() >= 0 and x.max() <= 1):
             raise UserError("Give images (N, C, H, W) in [0, 1] and N labels. Normalise inside the model.")
         with self._borrowed():
-            x, y, key = x.detach(), y.to(x.device, torch.int64), self._key(stages, x, y) if file else ""
+            x, y, file = x.detach(), y.to(x.device, torch.int64), state_path and Path(state_path).expanduser()
             logits = self._logits(x, bs)
             self._fit(stages, x, y, logits.shape[1])
+            key = self._key(stages, x, y) if file else ""
             right = (logits.argmax(1) == y).float()
             state = {"x_adv": x.clone(), "y_adv": logits.argmax(1), "robust": right, "accuracies": right.new_empty(0)}
             accuracies, started = {"clean": _mean(right)}, time.perf_counter()
             state = _resumed(file, key, state) if file else state
             self._log(f"using {self.version} version including {', '.join(stages)}.")
+            if stages != ["cascade"]:
+                self._check_model(*(part[:bs].to(self.device or x.device) for part in (x, y)))
             self._log(f"initial accuracy: {accuracies['clean']:.2%}")
             for place, stage in enumerate(stages):
                 if place == len(state["accuracies"]):
                     if not state["robust"].any():
                         break
-                    self._attack(stage, x, y, bs, state)
+                    if stage == "cascade":
+                        self._cascade(x, y, bs, state)
+                    else:
+                        self._authors_stage(stage, x, y, bs, state)
+                    state["accuracies"] = torch.cat([state["accuracies"], state["robust"].mean()[None]])
                     if file:
                         with write_output(file) as output:
                             output.write(save({key + name: part.cpu().contiguous() for name, part in state.items()}))
@@ -130,7 +146,7 @@ class AutoAttack:
                 self._log(
                     f"robust accuracy after {stage.upper()}: {accuracies[stage]:.2%} (total time {seconds:.1f} s)"
                 )
-        check_square_sr(accuracies, logger=self._authors.logger)
+        checks.check_square_sr(accuracies, logger=self._logger)
         x_adv, accuracy = state["x_adv"], _mean(state["robust"])
         self._log(
             f"max {self.norm} perturbation: {self._threat.distance(x_adv, x).max():.5f}, nan in tensor: "
@@ -138,24 +154,32 @@ class AutoAttack:
         )
         return x_adv, state["y_adv"], accuracy
 
-    def _attack(self, stage: str, x: Tensor, y: Tensor, bs: int, state: dict[str, Tensor]) -> None:
-        """One stage, on the images that have no example yet."""
-        rows = (state["x_adv"] == x).flatten(1).all(1) if stage == "cascade" else state["robust"] > 0
-        if stage == "cascade":
-            points, robust = self._cascade(x[rows], y[rows], bs)
-            answers = self._logits(points, bs).argmax(1)
-        else:
-            for part in (self._authors, self.apgd, self.apgd_targeted, self.fab, self.square):
-                part.device = self.device or x.device
-            self._authors.attacks_to_run, self._authors.seed = [stage], self.seed
-            points, answers = self._authors.run_standard_evaluation(x[rows], y[rows], batch_size=bs)
-            robust = (answers == y[rows]).float()
-        state["x_adv"][rows], state["y_adv"][rows], state["robust"][rows] = points, answers, robust
-        state["accuracies"] = torch.cat([state["accuracies"], state["robust"].mean()[None]])
+    def _check_model(self, x: Tensor, y: Tensor) -> None:
+        if self.version != "rand":
+            checks.check_randomized(self.get_logits, x, y, logger=self._logger)
+        checks.check_range_output(self.get_logits, x, logger=self._logger)
+        checks.check_dynamic(self.get_logits, x, logger=self._logger)
 
-    def _cascade(self, x: Tensor, y: Tensor, bs: int) -> tuple[Tensor, Tensor]:
+    def _authors_stage(self, stage: str, x: Tensor, y: Tensor, bs: int, state: dict[str, Tensor]) -> None:
+        """Their driver would first score the clean images again, and each such draw costs a randomised model more."""
+        (name, settings), device = STAGES[stage], self.device or x.device
+        part, batches = getattr(self, name), state["robust"].nonzero().flatten().split(bs)
+        for number, rows in enumerate(batches, 1):
+            vars(part).update(settings, device=device, seed=time.time() if self.seed is None else self.seed)
+            points = part.perturb(x[rows].to(device), y[rows].to(device)).detach().to(x)
+            answers = self._logits(points, bs).argmax(1)
+            is_broken = answers != y[rows]
+            broken = rows[is_broken]
+            state["x_adv"][broken], state["y_adv"][broken] = points[is_broken], answers[is_broken]
+            state["robust"][broken] = 0
+            self._log(f"{stage} - {number}/{len(batches)} - {len(broken)} out of {len(rows)} successfully perturbed")
+
+    def _cascade(self, x: Tensor, y: Tensor, bs: int, state: dict[str, Tensor]) -> None:
+        """On the images that have no example yet. It scores a randomised model itself, on many draws."""
         from rvbench.api.evaluate import evaluate
 
+        rows = (state["x_adv"] == x).flatten(1).all(1)
+        x, y = x[rows], y[rows]
         # By the authors' contract the model takes pixels in [0, 1], so no other normalisation is tried.
         taken: Any = {"mean": 0, "std": 1, "allow_low_accuracy": True, "device": self.device or x.device}
         result = evaluate(
@@ -164,7 +188,8 @@ class AutoAttack:
         for warning in result.warnings:
             self._warn(warning.message)
         robust = result.robust.float().to(x.device)
-        return torch.where(robust.view(-1, 1, 1, 1) == 1, x, result.x_adv.to(x)), robust
+        state["x_adv"][rows] = points = torch.where(robust.view(-1, 1, 1, 1) == 1, x, result.x_adv.to(x))
+        state["y_adv"][rows], state["robust"][rows] = self._logits(points, bs).argmax(1), robust
 
     def _fit(self, stages: list[str], x: Tensor, y: Tensor, classes: int) -> None:
         """Refuse now what the authors' code would fail on after its first stages."""
@@ -174,9 +199,9 @@ class AutoAttack:
         if y.min() < 0 or y.max() >= classes:
             raise UserError(f"The model has {classes} classes, so the labels must be between 0 and {classes - 1}.")
         for stage in stages:
-            if stage not in LEAST_CLASSES:
-                raise unknown_name("attack", stage, LEAST_CLASSES)
-            if classes < LEAST_CLASSES[stage]:
+            if stage not in (*STAGES, "cascade"):
+                raise unknown_name("attack", stage, (*STAGES, "cascade"))
+            if classes < LEAST_CLASSES.get(stage, 2):
                 raise UserError(f"{stage} needs {LEAST_CLASSES[stage]} classes, but the model has {classes}. {cure}")
             if stage == "square" and not square_fits(self._threat, *x.shape[2:]):
                 raise UserError(f"The authors' Square fails in {self.norm} on images of this size. {cure}")
@@ -185,7 +210,7 @@ class AutoAttack:
 
     def _key(self, stages: list[str], x: Tensor, y: Tensor) -> str:
         parts = self.apgd, self.apgd_targeted, self.fab, self.square
-        budgets = [vars(part).get(name) for part in parts for name in ("n_restarts", "n_iter", "n_queries", "eot_iter")]
+        budgets = [vars(part).get(name) for part in parts for name in BUDGETS]
         model = description_of(self._module), tensor_digest([*tensors_of(self._module), x, y])
         return digest(model, str(self._threat), stages, budgets, self.seed)
 
@@ -205,10 +230,6 @@ class AutoAttack:
             if self.log_path:
                 with Path(self.log_path).open("a", encoding="utf-8") as file:
                     print(line, file=file)
-
-    def _log_batch(self, line: str) -> None:
-        if line.endswith("successfully perturbed"):
-            self._log(line)
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

@@ -34,6 +34,21 @@ def test_the_authors_versions_return_the_authors_points(version, norm, eps):
     assert 3 < (y_adv != y).sum() < 24
 
 
+def test_a_randomised_model_has_to_be_right_on_as_many_draws_as_with_the_authors(capsys):
+    def coin(x):  # right on 70% of its draws, whatever the image
+        return torch.tensor([[0.0, 2, 1], [2, 0, 1]])[(torch.rand(len(x)) < 0.7).long()] + 1e-3 * x.flatten(1)
+
+    x, y = torch.rand(2000, 3, 1, 1), torch.zeros(2000).long()
+    adversary = shortened(rvbench.AutoAttack(coin, eps=0.01, version="rand", seed=0))
+    adversary.apgd.eot_iter = 1
+    _, answers = adversary.run_standard_evaluation(x, y, bs=2000, return_labels=True)
+    assert (answers == y).float().mean() == pytest.approx(0.7**3, abs=0.04)  # the clean draw, and one for each stage
+    assert "randomized defense" not in capsys.readouterr().out
+    adversary.version = "custom"
+    adversary.run_standard_evaluation(x[:8], y[:8])
+    assert "randomized defense" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(("version", "classes"), [("cascade", 2), ("cascade", 10), ("standard", 5)])
 def test_breaks_exactly_the_breakable_images_and_logs_each_stage(version, classes, capsys):
     model, x, y = linear_problem(classes, n=32)
@@ -68,8 +83,10 @@ def test_a_state_resumes_with_its_examples_and_answers_for_nothing_else():
         interrupted.run_standard_evaluation(x, y, state_path=Path("state"))
     expected = adversary().run_standard_evaluation(x, y)
     assert torch.equal(resumed.run_standard_evaluation(x, y, state_path=Path("state")), expected)
-    with pytest.raises(rvbench.UserError, match="another state_path"):
-        adversary(0.03).run_standard_evaluation(x, y, state_path=Path("state"))
+    resumed.apgd_targeted.n_target_classes = 2
+    for other in (adversary(0.03), resumed):
+        with pytest.raises(rvbench.UserError, match="another state_path"):
+            other.run_standard_evaluation(x, y, state_path=Path("state"))
 
 
 def test_mistakes_are_refused_before_the_work():
