@@ -124,6 +124,11 @@ class Target:
         if Finding(code, message) not in self.ledger.notes:
             self.ledger.notes.append(Finding(code, message))
 
+    def forget_choices(self) -> None:
+        """What a search chose for its own images must not reach later ones, which may run on another worker."""
+        if self.memo.get("has_choices"):
+            self.memo.clear()
+
     @cached_property
     def dtype(self) -> torch.dtype:
         return input_dtype(self.model)

@@ -63,9 +63,9 @@ def half_copy(target: Target, x: Tensor, dtype: torch.dtype) -> Target | None:
 
 
 def drop_half_copies(target: Target) -> bool:
-    """Keep later searches from the copies made so far. Returns whether there were any."""
+    """Keep the rest of the shard from the copies made so far. Returns whether there were any."""
     copies = target.memo.get("half_copies", {})
-    target.memo["half_copies"] = dict.fromkeys(copies)
+    target.memo |= {"half_copies": dict.fromkeys(copies), "has_choices": True}
     return any(model is not None for model in copies.values())
 
 

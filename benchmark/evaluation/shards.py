@@ -3,7 +3,8 @@
 import platform
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import ClassVar, TypeVar
 
@@ -43,6 +44,8 @@ class Shard:
 
     images: Images
     device: torch.device
+    seed: int
+    start: int  # the place of its first image among all
 
     @property
     def targets(self) -> list[Target]:
@@ -54,6 +57,8 @@ class Shard:
 
     def __call__(self, on_pass: Callable[[int], object]) -> "ShardResult":
         def once() -> ShardResult:
+            for target in self.targets:
+                target.forget_choices()
             started, ledger = time.perf_counter(), Ledger(on_pass=on_pass)
             result = self.compute(ledger)
             result.record.update(
@@ -83,8 +88,6 @@ class AttackShard(Shard):
     attack: Attack
     threat: Threat
     before: Outcomes  # of the clean images, or of the points found at a smaller radius
-    seed: tuple
-    judge_seed: tuple  # the same for all attacks, so that a randomised model's draws are shared between them
     keep: Keep
     wanted: Tensor | None = None  # under a targeted goal, the class for each image
     eight_bit: bool = False
@@ -162,6 +165,11 @@ def clean_outcomes(
     return concatenate([within_memory(partial(score, rows), target) for rows in images.slices(CLEAN_SLICE)])
 
 
+def _judges_draws(shard: Shard) -> AbstractContextManager[None]:
+    """The same for all attacks, so that a randomised model's draws are shared between them."""
+    return seeded("judge", shard.seed, shard.start)
+
+
 def _points(shard: AttackShard, target: Target, x: Tensor, y: Tensor, wanted: Tensor | None) -> Tensor:
     name, threat = shard.attack_name, shard.threat
     if shard.attack.knows_goals:
@@ -215,7 +223,7 @@ def _in_their_batches(shard: AttackShard, target: Target, standing: Tensor) -> t
                 points[rows], fewest = trial, count
             if not (left := withstood > 0).any():
                 break
-    with seeded("judge", *shard.judge_seed):
+    with _judges_draws(shard):
         return points[standing], outcomes(points, slice(None))[standing.numpy()]
 
 
@@ -224,14 +232,14 @@ def _attack_and_judge(shard: AttackShard, ledger: Ledger) -> ShardResult:
     x, y = (tensor.to(shard.device) for tensor in shard.images[torch.from_numpy(standing)])
     wanted = None if shard.wanted is None else shard.wanted[torch.from_numpy(standing)].to(shard.device)
     spent = np.zeros(len(shard.before), int)
-    with seeded("attack", *shard.seed):
+    with seeded("attack", shard.seed, shard.attack_name, asdict(shard.threat), shard.start):
         attacked = replace(shard.source or shard.target, ledger=ledger, pool=len(shard.images))
         if shard.target.company is None:
             if shard.queries and len(x):
                 points, spent[standing] = _within_budget(shard, attacked, x, y)
             else:
                 points = _points(shard, attacked, x, y, wanted)
-            with seeded("judge", *shard.judge_seed):
+            with _judges_draws(shard):
                 found = judge(replace(shard.target, ledger=Ledger()), points, y, clean=False, wanted=wanted)
         else:
             points, found = _in_their_batches(shard, attacked, torch.from_numpy(standing))

@@ -12,6 +12,7 @@ import torch
 
 import rvbench
 from helpers import Linear, cli, cli_json, linear_problem
+from rvbench.attacks.gradients.fast_copy import drop_fast_copy, fast_copy
 from rvbench.core.threat import Threat
 from rvbench.data.images import TensorImages
 from rvbench.evaluation.engine.loop import Engine
@@ -98,6 +99,38 @@ def test_a_measure_keeps_its_notes(monkeypatch):
     monkeypatch.setattr(CorruptedAccuracy, "values", noting)
     for _ in ("computed", "stored"):
         assert cli_json(*COMMANDS["corruptions"])[0]["notes"] == [{"code": "seen", "message": "A remark."}]
+
+
+class GivesUpItsCopy(rvbench.Attack):
+    """Its points show whether it had the fast copy, and how many images it was given."""
+
+    shard_size = 4
+
+    def __call__(self, target, x, y, threat):
+        has_copy = fast_copy(target, x).model is not target.model
+        drop_fast_copy(target)
+        return x + has_copy * len(x) / 100
+
+
+def brightened(**options):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 6), torch.nn.BatchNorm2d(2), torch.nn.Flatten()).eval()
+    x = torch.full((8, 1, 6, 6), 0.5)
+    given = {"model": model, "dataset": (x, model(x).argmax(1)), "allow_low_accuracy": True, "results": "results"}
+    rvbench.run(attack=GivesUpItsCopy, eps=0.1, **given, **options)
+    return options.get("save_adv") and (np.load(options["save_adv"])["x"][:, 0, 0, 0] - 0.5).tolist()
+
+
+def test_a_shard_does_not_depend_on_those_that_ran_before_it():
+    assert brightened(save_adv="a.npz") == pytest.approx([0.04] * 8, abs=1e-6)
+
+
+def test_saved_examples_are_those_of_the_search_that_gave_the_figure():
+    brightened(save_adv="a.npz")
+    for record in [*Path("results/runs").iterdir(), *Path("results/shards").glob("*.json")]:
+        record.unlink()  # they no longer answer, as under another torch
+    brightened(batch_size=2)
+    assert brightened(batch_size=2, save_adv="a.npz") == pytest.approx([0.02] * 8, abs=1e-6)
 
 
 @pytest.mark.parametrize(("device", "shards"), [("cpu", 20), ("cuda", 2)])

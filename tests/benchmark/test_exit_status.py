@@ -47,6 +47,8 @@ def test_a_crash_in_training(error, status, monkeypatch):
     monkeypatch.setattr(Trainer, "step", raising(error))
     result = cli("train", "--defense", "standard", "--force")
     assert result.exit_code == status and ("Lower --batch-size" in result.stderr) == (status == 2)
+    result = cli(*SMALL, "--set", "epochs=1")
+    assert result.exit_code == status and ("batch size with --set" in result.stderr) == (status == 2)
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,13 @@ from rvbench.evaluation.engine.models import Subject, planned
 from rvbench.evaluation.engine.task import Job, Steps, Task
 from rvbench.evaluation.freshness import made_with, read_fresh
 from rvbench.evaluation.prepared import Conditions
-from rvbench.evaluation.shards import Shard, ShardResult
+from rvbench.evaluation.shards import Shard, ShardResult, part_of
 from rvbench.records.schema import Json
 from rvbench.records.store import Store
 
 JUDGE_VERSION = 2  # raise it when the judge, the sharding or the seeding changes
+
+_PLANNED = ("dataset", "profile", "n", "seed", "attack", "norm", "eps", "target", "eight_bit", "queries", "own_model")
 
 
 @dataclass(eq=False, kw_only=True)
@@ -87,6 +89,11 @@ class Measurement(Task):
     def count(self, index: int) -> int:
         return self.slices[index].stop - self.slices[index].start
 
+    def part(self, index: int) -> Json:
+        """The fields that every shard has."""
+        under, rows = self.conditions, self.slices[index]
+        return {"images": part_of(under.images, rows), "device": under.device, "seed": under.seed, "start": rows.start}
+
     def steps(self, engine: Engine) -> Steps:
         yield from self.before_key()
         is_untrained = any(each.model.is_stand_in for each in self.subjects)
@@ -149,20 +156,7 @@ class Measurement(Task):
 
     def planned_fields(self) -> Json:
         names = self.names()
-        shown = (
-            "dataset",
-            "profile",
-            "n",
-            "seed",
-            "attack",
-            "norm",
-            "eps",
-            "target",
-            "eight_bit",
-            "queries",
-            "own_model",
-        )
-        return {name: names[name] for name in shown if name in names}
+        return {name: names[name] for name in _PLANNED if name in names}
 
     @property
     def model_label(self) -> str:

@@ -10,6 +10,7 @@ import torch
 
 from rvbench.attacks.ascent import expected_loss, input_gradient
 from rvbench.attacks.gradients.safe_backward import gradient_errors
+from rvbench.core.devices import is_out_of_memory
 from rvbench.core.errors import UserError
 from rvbench.core.files import atomic_write
 from rvbench.core.precision import true_float32
@@ -127,7 +128,12 @@ class _TrainingWork:
         recipe = self.recipe.with_images(self.images)
         if isinstance(recipe, recipes.Recipe) and recipe.name not in defenses.names():
             defenses.register(recipe.name)(type(recipe.defense))  # a plug-in that this worker has only been sent
-        recipes.obtain(recipe, self.device)
+        try:
+            recipes.obtain(recipe, self.device)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError("Out of memory. Lower its batch size with --set, or use another --device.") from None
         return (recipe.cached_path if recipe.cached_path.exists() else recipe.shipped_path).read_bytes()
 
 

@@ -27,7 +27,7 @@ from rvbench.evaluation.engine.models import Subject
 from rvbench.evaluation.engine.task import NeedFailed, Steps
 from rvbench.evaluation.inspection import reject_class_notes
 from rvbench.evaluation.kept_points import Harmed, Keep, most_harmed
-from rvbench.evaluation.shards import AttackShard, Shard, ShardResult, part_of
+from rvbench.evaluation.shards import AttackShard, Shard, ShardResult
 from rvbench.records.outcomes import Outcomes, concatenate
 from rvbench.records.queries import query_fields
 from rvbench.records.schema import Json, StoredRun
@@ -72,7 +72,7 @@ class Cell(Measurement):
     threat: Threat
     source: Subject | None = None  # the model that points are crafted on, if it is another
     smaller: "Cell | None" = None  # the cell at the next smaller radius, whose points count here too
-    kept: Keep = Keep.NOTHING
+    kept: Keep = Keep.NOTHING  # only without a smaller one
     points: Tensor | None = field(default=None, init=False)  # each image's worst point, if all are kept
     examples: list[Harmed] = field(default_factory=list, init=False)  # those harmed most, unless nothing is kept
 
@@ -118,16 +118,13 @@ class Cell(Measurement):
     def shard(self, index: int) -> Shard:
         under, rows, wanted = self.conditions, self.slices[index], self.subject.prepared.wanted
         return AttackShard(
+            **self.part(index),
             target=self.subject.target,
             source=self.source.target if self.source else None,
             attack_name=self.attack.name,
             attack=self.attack.attack,
             threat=self.threat,
-            images=part_of(under.images, rows),
             before=self._before[rows],
-            seed=(under.seed, self.attack.name, asdict(self.threat), rows.start),
-            judge_seed=(under.seed, rows.start),
-            device=under.device,
             keep=self.kept,
             wanted=None if wanted is None else wanted[rows].clone(),
             eight_bit=under.goal.eight_bit,
@@ -156,7 +153,10 @@ class Cell(Measurement):
         return self._taken(index, ShardResult(result.record, tensors["points"], rows))
 
     def save_shard(self, index: int, result: ShardResult) -> ShardResult:
-        if result.points is not None and (path := self._points_file(index)):
+        path = self._points_file(index)
+        if path and result.points is None:
+            path.unlink(missing_ok=True)  # the points of an earlier search, which had other outcomes
+        elif path and result.points is not None:
             rows = {} if result.rows is None else {"rows": torch.tensor(result.rows, dtype=torch.int64)}
             with atomic_write(path) as file:
                 file.write(save({"points": result.points, **rows}))
@@ -223,8 +223,7 @@ class Cell(Measurement):
         return result if self.kept is Keep.ALL else ShardResult(result.record)
 
     def _assembled(self, results: list[ShardResult]) -> Tensor:
-        inherited = self.smaller.points if self.smaller else None
-        points = self.conditions.images[:][0] if inherited is None else inherited.clone()
+        points = self.conditions.images[:][0]
         for rows, result in zip(self.slices, results, strict=False):
             assert result.points is not None
             points[rows][result.record["new_rows"]] = result.points

@@ -37,8 +37,6 @@ class Readings(Shard):
     target: Target
     candidates: list[tuple[str, Images]]  # the points of each attack
     chooses: bool
-    seed: int
-    start: int
 
     def compute(self, ledger: Ledger) -> ShardResult:
         clean = self.read(self.images[:][0], "clean")
@@ -97,15 +95,8 @@ class Detection(Measurement):
     def shard(self, index: int) -> Shard:
         under, rows = self.conditions, self.slices[index]
         points = [(cell.attack.name, cell.points) for cell in self.inputs() if cell.points is not None]
-        return Readings(
-            target=self.guard.target,
-            images=part_of(under.images, rows),
-            device=under.device,
-            candidates=[(name, part_of(TensorImages(x, under.images.labels), rows)) for name, x in points],
-            chooses=bool(self.aware),
-            seed=under.seed,
-            start=rows.start,
-        )
+        candidates = [(name, part_of(TensorImages(x, under.images.labels), rows)) for name, x in points]
+        return Readings(**self.part(index), target=self.guard.target, candidates=candidates, chooses=bool(self.aware))
 
     def passes(self, index: int) -> int:
         return self.count(index) * (len(self.inputs()) + 1) * (DRAWS if self.guard.target.randomized else 1)

@@ -16,7 +16,7 @@ from rvbench.evaluation.adaptation import unchanged_weights
 from rvbench.evaluation.engine.measurement import JUDGE_VERSION, Measurement
 from rvbench.evaluation.engine.models import Subject
 from rvbench.evaluation.prepared import Conditions, PreparedModel
-from rvbench.evaluation.shards import Shard, ShardResult, part_of
+from rvbench.evaluation.shards import Shard, ShardResult
 from rvbench.records.schema import Json
 from rvbench.records.summaries import remark, total_effort
 
@@ -47,8 +47,6 @@ class _MeasureShard(Shard):
 
     target: Target
     measure: Measure
-    seed: int
-    start: int
 
     def compute(self, ledger: Ledger) -> ShardResult:
         target = replace(self.target, ledger=ledger)
@@ -90,15 +88,7 @@ class PerImage(Measurement):
         return super().planned_fields() | {"job": self.kind, "attack": ", ".join(others) or None}
 
     def shard(self, index: int) -> Shard:
-        rows = self.slices[index]
-        return _MeasureShard(
-            target=self.subject.target,
-            images=part_of(self.conditions.images, rows),
-            device=self.conditions.device,
-            measure=self.measure,
-            seed=self.conditions.seed,
-            start=rows.start,
-        )
+        return _MeasureShard(**self.part(index), target=self.subject.target, measure=self.measure)
 
     def passes(self, index: int) -> int:
         return self.measure.expected_passes * self.count(index)

@@ -19,7 +19,7 @@ from rvbench.evaluation.engine.task import Steps, Task
 from rvbench.evaluation.judge import judge
 from rvbench.evaluation.measures.attack import NamedAttack
 from rvbench.evaluation.prepared import Conditions
-from rvbench.evaluation.shards import Shard, ShardResult, part_of, propose
+from rvbench.evaluation.shards import Shard, ShardResult, propose
 from rvbench.models.named import NamedModel
 from rvbench.records.outcomes import Outcomes, concatenate
 from rvbench.records.schema import Json
@@ -90,8 +90,6 @@ class _RowShard(Shard):
     attacked: int
     attack: NamedAttack
     threat: Threat
-    seed: int
-    start: int
 
     @property
     def targets(self) -> list[Target]:
@@ -140,16 +138,8 @@ class Transfer(Measurement):
         return self.members.names() | self.attack.names() | asdict(self.threat)
 
     def shard(self, index: int) -> Shard:
-        return _RowShard(
-            members=self.members.targets,
-            attacked=self._attacked(index),
-            attack=self.attack,
-            threat=self.threat,
-            images=part_of(self.conditions.images, self.slices[index]),
-            device=self.conditions.device,
-            seed=self.conditions.seed,
-            start=self.slices[index].start,
-        )
+        members, attacked = self.members.targets, self._attacked(index)
+        return _RowShard(**self.part(index), members=members, attacked=attacked, attack=self.attack, threat=self.threat)
 
     def passes(self, index: int) -> int:
         return self.attack.attack.expected_shard_passes(self.subjects[self._attacked(index)].target, self.count(index))
