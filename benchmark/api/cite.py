@@ -4,7 +4,6 @@ from typing import Any
 
 from rvbench.attacks import attacks
 from rvbench.attacks.external.autoattack import StagedAttack
-from rvbench.core.code_digest import is_library
 from rvbench.core.errors import UserError
 from rvbench.records.summaries import WORST_CASE, attack_label, changes_label
 from rvbench.reports.paragraph import paragraph
@@ -19,13 +18,14 @@ def cite(records: Sequence[Any]) -> str:
 
 def _details(run: Any) -> str:
     name, kind = run["attack"], attacks[run["attack"]]
-    if issubclass(kind, StagedAttack):
+    is_built_in = kind.__module__.startswith("rvbench.")
+    if is_built_in and issubclass(kind, StagedAttack):
         return f"the authors' code in pyautoattack {version('pyautoattack')}"
     settings = kind.create(run["profile"], **run["attack_changes"]).settings()
     unchanged = {key: value for key, value in settings.items() if key not in {*run["attack_changes"], *run}}
     if name.startswith("torchattacks:"):
         origin = f"torchattacks {version('torchattacks')}"
     else:
-        origin = "rvbench's implementation" if is_library(kind.__module__) else kind.citation
+        origin = "rvbench's implementation" if is_built_in else kind.citation
         origin = f"{origin}, version {kind.version}".removeprefix(", ")
     return "; ".join(filter(None, [origin, changes_label(unchanged)]))

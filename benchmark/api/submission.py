@@ -9,11 +9,13 @@ from typing import Any
 from rvbench.api.inputs_kept import named_inputs, require_no_input
 from rvbench.catalogue.setup import Setup
 from rvbench.core.errors import UserError
+from rvbench.core.model import Guarded
 from rvbench.core.outputs import require_replaceable, write_output
 from rvbench.core.radius import format_eps
 from rvbench.data import listed_files
 from rvbench.evaluation.engine.models import Subject
 from rvbench.evaluation.goals import ORDINARY
+from rvbench.evaluation.prepared import PreparedModel
 
 # The number of test images, and the threats that have a leaderboard.
 BOARDS = {
@@ -22,14 +24,13 @@ BOARDS = {
     "imagenet": (5000, ("linf 4/255",)),
 }
 _IMAGENET_LIST = "2f1fd0aa050d2393"  # of the sorted names in RobustBench's list
-_AGAINST_THE_RULES = ("randomized", "no_gradients", "zero_gradients")
 
 
 class Submission:
-    """Everything that can be is checked before the work."""
+    """Everything is checked before the attack."""
 
     def __init__(self, setup: Setup, subjects: Sequence[Subject]) -> None:
-        self.path, self.subject = Path(setup.options["robustbench"] or "").expanduser(), subjects[0]
+        self.path, subject = Path(setup.options["robustbench"] or "").expanduser(), subjects[0]
         if self.path.suffix != ".json":
             raise UserError(f"--robustbench writes .json, but the file is named {self.path}.")
         require_no_input([self.path], named_inputs(setup))
@@ -41,18 +42,17 @@ class Submission:
             raise UserError("--robustbench takes one model and one radius.")
         self.dataset = _dataset_of(setup)
         n, threats = BOARDS[self.dataset]
-        if len(self.subject.conditions.images) != n:
+        if len(subject.conditions.images) != n:
             raise UserError(f"RobustBench tests {n:,} images of {self.dataset}. Give --n {n}.")
         if str(setup.threats[0]) not in threats:
             raise UserError(f"RobustBench ranks {self.dataset} at {' and '.join(threats)}. Give that --norm and --eps.")
+        if self.dataset != "imagenet" and subject.conditions.images.shape[1:] != (32, 32):
+            raise UserError("RobustBench attacks the images of 32 x 32. Leave out --resize, and scale in the model.")
+        subject.check = _require_an_eligible_model
 
     def write(self, records: Sequence[Any]) -> None:
         """What only the authors know is left null, as RobustBench's own script leaves it."""
         run = next(each for each in records if each["attack"] == "autoattack" and not each["attack_changes"])
-        if self.subject.target.randomized or any(each["code"] in _AGAINST_THE_RULES for each in run["warnings"]):
-            raise UserError(
-                "RobustBench takes no model that is randomised or lacks gradients. Leave out --robustbench."
-            )
         figures = {"clean_acc": run["clean_accuracy"], "autoattack_acc": run["robust_accuracy"]}
         figures["reported"] = min(each["robust_accuracy"] for each in records)
         fields = dict.fromkeys(("link", "name", "authors", "additional_data", "number_forward_passes", "venue"))
@@ -60,6 +60,15 @@ class Submission:
         fields |= {name: f"{100 * share:.2f}" for name, share in figures.items()}
         with write_output(self.path) as file:
             file.write(json.dumps(fields, indent=2).encode() + b"\n")
+
+
+def _require_an_eligible_model(prepared: PreparedModel) -> None:
+    """A detector's rejections count for the model here, but not on that leaderboard."""
+    lacks_gradients = any(finding.code in ("no_gradients", "zero_gradients") for finding in prepared.findings)
+    if prepared.target.randomized or isinstance(prepared.target.model, Guarded) or lacks_gradients:
+        raise UserError(
+            "RobustBench takes no model that is randomised, has a detector or lacks gradients. Leave out --robustbench."
+        )
 
 
 def _dataset_of(setup: Setup) -> str:

@@ -56,7 +56,7 @@ def suited(setup: Setup, named: NamedModel, counts: Counts, inputs: Inputs) -> S
     labels_suffice = {isinstance(each.attack, DecisionAttack) for each in setup.methods.attacks} == {True}
     reader = replace(inputs, labels_suffice=labels_suffice)
     named, data = reader.suited_to(named, setup.device, setup.options["batch_size"])
-    if inputs is setup.inputs and setup.methods.defenses and setup.data is not setup.whole_data:
+    if inputs.source is setup.inputs.source and setup.methods.defenses and setup.data is not setup.whole_data:
         data = setup.data if data is setup.whole_data else data.with_training_set()
     return Subject(Model.of(named), setup.conditions(counts, data), _class_names(data))
 

@@ -74,6 +74,8 @@ def test_source_crafts_on_one_model_and_scores_on_another():
     )
     assert direct["robust_accuracy"] < transferred["robust_accuracy"] and transferred["source"] == "standard"
     assert Image.open("examples.png").height > 500
+    *_, worst = cli_json("run", "--defense", "pgd_at", *flags[:-2], "--attack", "fgsm", "--source", "standard")
+    assert (worst["attack"], worst["source"]) == ("worst_case", "standard")
 
 
 def test_transfer_matrix_by_hand():

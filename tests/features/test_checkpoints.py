@@ -43,6 +43,12 @@ def test_the_plot_and_the_table(exact):
     assert len(cli_json(*RUN, "--weights", "ck", "--dry-run")) == 5
 
 
+def test_the_checkpoints_share_the_images_that_a_source_was_not_trained_on(exact):
+    given = *RUN, "--attack", "fgsm", "--source", "standard", "--profile", "quick", "--set", "epochs=1", "--dry-run"
+    series, single = (cli_json(*given, "--weights", weights)[-1]["n"] for weights in ("ck", "ck/wrn28_9.pt"))
+    assert series == single < 64
+
+
 def test_a_damaged_file_costs_only_its_own_row(exact):
     Path("ck/wrn28_11.pt").write_bytes(b"PK")
     result = cli(*RUN, "--attack", "fgsm", "--weights", "ck")

@@ -8,6 +8,7 @@ import pytest
 
 import rvbench
 from helpers import ROOT, SHARED, Linear, cli, linear_problem, needs_shared, refusal
+from rvbench.attacks import attacks
 
 OWN = "--model", "helpers:Linear", "--dataset", "data.npz"
 
@@ -36,6 +37,16 @@ def test_every_attack_from_a_paper_can_be_cited(robust):
     assert f"version: {version('rvbench')}\n" in (ROOT / "CITATION.cff").read_text()
 
 
+def test_an_installed_plug_in_is_not_cited_as_rvbenchs(robust, monkeypatch):
+    monkeypatch.setattr(attacks, "_entries", dict(attacks._entries))
+
+    class Theirs(rvbench.get_attack("fgsm")):
+        __module__, citation = "numpy.attacks", "Lee, 2027"
+
+    paragraph = " ".join(rvbench.cite(rvbench.run(model=Linear(), dataset="data.npz", attack=Theirs)).split())
+    assert "Lee, 2027, version" in paragraph and "implementation" not in paragraph
+
+
 def test_a_users_model_is_no_defense_and_has_no_profile(robust):
     run = "run", *OWN, "--attack", "fgsm"
     for command in (run, (*run, "--dry-run"), (*run, "--format", "latex"), ("distances", *OWN), ("leaderboard",)):
@@ -60,7 +71,13 @@ class Fragile(Linear):
 def test_a_submission_has_the_figures_of_the_run():
     given = {"dataset": "cifar10", "data_dir": SHARED / "data", "attack": "autoattack", "allow_low_accuracy": True}
     given |= {"model": Fragile(), "mean": 0, "std": 1, "robustbench": "Ours.json"}
-    for wrong, cure in [({}, "n=10000"), ({"n": 10_000, "eps": 0.03}, "8/255"), ({"attack": "cascade"}, "autoattack")]:
+    for wrong, cure in [
+        ({}, "n=10000"),
+        ({"n": 10_000, "eps": 0.03}, "8/255"),
+        ({"attack": "cascade"}, "autoattack"),
+        ({"n": 10_000, "resize": 28}, "resize"),
+        ({"n": 10_000, "model": rvbench.RejectClass(Fragile())}, "detector"),
+    ]:
         with pytest.raises(rvbench.UserError, match=cure):
             rvbench.run(**given | wrong)
     (record,) = rvbench.run(**given, n=10_000)

@@ -148,6 +148,7 @@ class Subject(Task):
     model: Model
     conditions: Conditions
     class_names: list[str] = field(default_factory=list)
+    check: Callable[[PreparedModel], None] = lambda _: None  # may refuse the model before any work on it
     prepared: PreparedModel = field(init=False)
 
     def __str__(self) -> str:
@@ -156,6 +157,7 @@ class Subject(Task):
     def steps(self, engine: Engine) -> Steps:
         yield [self.model]
         self.prepared = engine.held.enter_context(prepare(self.model.named, self.conditions))
+        self.check(self.prepared)
 
     @property
     def target(self) -> Target:
