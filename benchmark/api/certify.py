@@ -7,12 +7,11 @@ from torch import Tensor
 
 from rvbench.api.keywords import public
 from rvbench.api.measuring import measured, only_record
-from rvbench.api.messages import findings_of
-from rvbench.api.notebooks import figures_html
+from rvbench.api.notebooks import OneResult
 from rvbench.api.outputs import picture_path
 from rvbench.catalogue.setup import Setup
 from rvbench.catalogue.subjects import one_subject, subjects_of
-from rvbench.core.errors import Finding, UserError
+from rvbench.core.errors import UserError
 from rvbench.core.radius import parse_norm
 from rvbench.defaults import SMOOTHING_SAMPLES
 from rvbench.evaluation.measures.certification import Certification
@@ -27,20 +26,15 @@ from rvbench.reports.tables import percent
 
 
 @dataclass(frozen=True, kw_only=True)
-class Certificate:
+class Certificate(OneResult):
     """The true robust accuracy on these images is at least `certified_accuracy`."""
 
     certified_accuracy: float
     ci95: tuple[float, float]
-    clean_accuracy: float
-    n: int
     certified: Tensor = field(repr=False)  # bool; false means unproven, and need not mean broken
-    warnings: list[Finding]
-    seconds: float
 
     def _repr_html_(self) -> str:
-        figures = {"clean %": percent(self.clean_accuracy), "certified %": percent(self.certified_accuracy, self.ci95)}
-        return figures_html({"n": str(self.n), **figures}, self.warnings)
+        return self._html("certified %", percent(self.certified_accuracy, self.ci95))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,17 +66,13 @@ def certify(options: Options) -> Certificate:
     picture, task = picture_path(setup), PerImage(subject, _measures(setup)[0])
     record = only_record(setup, subject, [task], lambda: _records([task], setup))
     _draw([record], picture)
-    shared = {name: record[name] for name in ("certified_accuracy", "clean_accuracy", "n", "seconds")}
-    shared |= {"ci95": tuple(record["certified_ci95"]), "warnings": findings_of(record["warnings"])}
+    ci95 = tuple(record["certified_ci95"])
     if "sigma" not in record:
-        return Certificate(**shared, certified=torch.from_numpy(proven(record)))
+        return Certificate.of(record, ci95=ci95, certified=torch.from_numpy(proven(record)))
     radius = torch.from_numpy(proven_radii(record))
-    return SmoothedCertificate(
-        **shared,
-        **{name: record[name] for name in ("sigma", "alpha", "abstention_rate")},
-        certified=radius > record["eps"],
-        radius=radius,
-        abstained=torch.tensor([each is None for each in record["radius"]]),
+    abstained = torch.tensor([each is None for each in record["radius"]])
+    return SmoothedCertificate.of(
+        record, ci95=ci95, certified=radius > record["eps"], radius=radius, abstained=abstained
     )
 
 

@@ -5,7 +5,6 @@ from rvbench.catalogue.detectors import AWARE_ATTACKS, guard_model
 from rvbench.catalogue.setup import Setup, name_list
 from rvbench.catalogue.subjects import defense_models, subjects_of
 from rvbench.core.errors import UserError
-from rvbench.defaults import DETECT_IMAGES
 from rvbench.defenses.detectors.base import GuardedClassifier
 from rvbench.evaluation.engine.models import Model, Subject
 from rvbench.evaluation.measures.detection import detections, unaware_cells
@@ -20,7 +19,7 @@ def detect(options: Options) -> list[DetectionRecord]:
     setup = Setup(AWARE_ATTACKS, **options)
     if not name_list(options["detector"]):
         raise UserError("Nothing to evaluate. Give --detector NAME; see `rvbench list detectors`.")
-    picture, guards, (classifier,) = picture_path(setup), _guards(setup), subjects_of(setup, DETECT_IMAGES)
+    picture, guards, (classifier,) = picture_path(setup), _guards(setup), subjects_of(setup)
     naming, attacks = Naming.of(options["name"], list(map(str, guards))), setup.methods.attacks
     unaware, aware = attacks[: -len(AWARE_ATTACKS)], attacks[-len(AWARE_ATTACKS) :]
     cells = [unaware_cells(classifier, unaware, threat) for threat in setup.threats]

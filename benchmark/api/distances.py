@@ -7,12 +7,10 @@ from torch import Tensor
 
 from rvbench.api.keywords import public
 from rvbench.api.measuring import measured, only_record
-from rvbench.api.messages import findings_of
-from rvbench.api.notebooks import figures_html
+from rvbench.api.notebooks import OneResult
 from rvbench.api.outputs import picture_path
 from rvbench.catalogue.setup import Setup, threats_of
 from rvbench.catalogue.subjects import one_subject, subjects_of
-from rvbench.core.errors import Finding
 from rvbench.core.radius import parse_eps
 from rvbench.evaluation.distances import MinimalDistance
 from rvbench.evaluation.measures.per_image import PerImage
@@ -20,29 +18,22 @@ from rvbench.options import Options
 from rvbench.records.distances import accuracy_curve, as_array
 from rvbench.records.schema import DistanceRecord
 from rvbench.records.summaries import public_fields
-from rvbench.reports.tables import percent
 
 
 @dataclass(frozen=True, kw_only=True)
-class Distances:
+class Distances(OneResult):
     """Each distance is an upper bound on the true one."""
 
     median: float
     ci95: tuple[float, float]
-    clean_accuracy: float
-    n: int
     distance: Tensor = field(repr=False)  # 0 where the image is wrong when clean; infinite where nothing was found
-    warnings: list[Finding]
-    seconds: float
 
     def accuracy_at(self, eps: float | str) -> float:
         """The robust accuracy at any radius, which is the share of the distances above it."""
         return float((self.distance.double() > parse_eps(eps, "l2")).double().mean())
 
     def _repr_html_(self) -> str:
-        median = "{:.4g} [{:.4g}, {:.4g}]".format(self.median, *self.ci95)
-        figures = {"n": str(self.n), "clean %": percent(self.clean_accuracy), "median distance": median}
-        return figures_html(figures, self.warnings)
+        return self._html("median distance", "{:.4g} [{:.4g}, {:.4g}]".format(self.median, *self.ci95))
 
 
 @public("model", "data", "norm")
@@ -53,13 +44,8 @@ def distances(options: Options) -> Distances:
     record = only_record(setup, subject, [task], lambda: [task.record])
     _draw([record], picture)
     median, low, high = as_array([record["median"], *record["median_ci95"]]).tolist()
-    return Distances(
-        **{name: record[name] for name in ("clean_accuracy", "n", "seconds")},
-        median=median,
-        ci95=(low, high),
-        distance=torch.from_numpy(as_array(record["distance"])).float(),
-        warnings=findings_of(record["warnings"]),
-    )
+    distance = torch.from_numpy(as_array(record["distance"])).float()
+    return Distances.of(record, median=median, ci95=(low, high), distance=distance)
 
 
 def distance_records(options: Options) -> list[DistanceRecord]:

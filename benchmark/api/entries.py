@@ -8,35 +8,19 @@ from rvbench.defenses.detectors import detectors
 from rvbench.options import Options
 from rvbench.records.schema import RegistryEntry
 
-METHODS: dict[str, Registry] = {"defenses": defenses, "detectors": detectors, "attacks": attacks}
-KINDS = (*METHODS, "datasets")
+REGISTRIES: dict[str, Registry] = {f"{each.kind}s": each for each in (defenses, detectors, attacks, datasets)}
 
 
 @public("kind")
 def entries(options: Options) -> list[RegistryEntry]:
     """What `rvbench list` shows. A method's `settings` are those of the `paper` profile."""
-    return [record for kind in ([options["kind"]] if options["kind"] else KINDS) for record in _entries(kind)]
+    if options["kind"] and options["kind"] not in REGISTRIES:
+        raise unknown_name("kind", options["kind"], REGISTRIES)
+    kinds = [options["kind"]] if options["kind"] else REGISTRIES
+    return [_entry(kind, name) for kind in kinds for name in REGISTRIES[kind].names()]
 
 
-def _entries(kind: str) -> list[RegistryEntry]:
-    if kind not in KINDS:
-        raise unknown_name("kind", kind, KINDS)
-    if kind == "datasets":
-        return [
-            {"kind": kind, "name": name, "summary": _first_line(datasets[name].__doc__)} for name in datasets.names()
-        ]
-    methods = {name: METHODS[kind][name] for name in METHODS[kind].names()}
-    return [
-        {
-            "kind": kind,
-            "name": name,
-            "summary": method.summary(),
-            "citation": method.citation,
-            "settings": method.create().settings(),
-        }
-        for name, method in methods.items()
-    ]
-
-
-def _first_line(text: str | None) -> str:
-    return (text or "").strip().partition("\n")[0]
+def _entry(kind: str, name: str) -> RegistryEntry:
+    found = REGISTRIES[kind][name]
+    entry: RegistryEntry = {"kind": kind, "name": name, "summary": (found.__doc__ or "").strip().partition("\n")[0]}
+    return entry if kind == "datasets" else {**entry, "citation": found.citation, "settings": found.create().settings()}

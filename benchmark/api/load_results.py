@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.options import Location
@@ -10,21 +10,8 @@ from rvbench.records.store import RESULT_KINDS, Store
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-Kind = Literal[
-    "runs",
-    "transfers",
-    "detections",
-    "targeted",
-    "eight_bit",
-    "queries",
-    "certificates",
-    "smoothing",
-    "distances",
-    "corruptions",
-]
 
-
-def load_results(folder: Location, kind: Kind = "runs") -> "DataFrame":
+def load_results(folder: Location, kind: str = "runs") -> "DataFrame":
     """The records of one kind in a result store, as `to_frame` lays them out.
 
     The columns `model` and `images` are added where a record has one model, because two models or two sets of images

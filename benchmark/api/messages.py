@@ -1,8 +1,6 @@
 """A message names an option by its flag, as in "Give --data-dir DIR". A Python caller reads "Give data_dir=DIR"."""
 
-from rvbench.core.errors import Finding
 from rvbench.options import FLAGS, USES
-from rvbench.records.schema import Remark
 
 _KEYWORDS = {flag: name for name, flag in FLAGS.items()}
 _PUNCTUATION = ".,;:)"
@@ -12,10 +10,6 @@ def with_keywords(message: str) -> str:
     """Only a whole word that is a flag in the table of options changes. A command in backticks stays as it is."""
     lines = (enumerate(line.split("`")) for line in message.split("\n"))
     return "\n".join("`".join(part if place % 2 else _reworded(part) for place, part in parts) for parts in lines)
-
-
-def findings_of(remarks: list[Remark]) -> list[Finding]:
-    return [Finding(each["code"], with_keywords(each["message"])) for each in remarks]
 
 
 def _reworded(text: str) -> str:

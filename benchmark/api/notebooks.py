@@ -1,8 +1,10 @@
-"""Results as a notebook shows them."""
+"""What a function returns, in a form that a notebook can show."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
+from rvbench.api.messages import with_keywords
 from rvbench.core.errors import Finding
 
 
@@ -23,9 +25,24 @@ class Records(list[Any]):
         return list, (), None, iter(self)
 
 
-def figures_html(figures: Mapping[str, str], warnings: Sequence[Finding]) -> str:
-    from rvbench.reports.display import html_list
-    from rvbench.reports.tables import Table
+@dataclass(frozen=True, kw_only=True)
+class OneResult:
+    clean_accuracy: float
+    n: int
+    warnings: list[Finding]
+    seconds: float
 
-    table = Table("With 95% intervals.", list(figures), [list(figures.values())])
-    return table.html() + html_list([f"Warning ({each.code}): {each.message}" for each in warnings])
+    @classmethod
+    def of(cls, record: Mapping[str, Any], **others: Any) -> Self:
+        """With the record's value for each field that is not among the `others`."""
+        same = {each.name: record[each.name] for each in fields(cls) if each.name in record}
+        warnings = [Finding(each["code"], with_keywords(each["message"])) for each in record["warnings"]]
+        return cls(**same | {"warnings": warnings} | others)
+
+    def _html(self, heading: str, figure: str) -> str:
+        from rvbench.reports.display import html_list
+        from rvbench.reports.tables import Table, percent
+
+        row = [str(self.n), percent(self.clean_accuracy), figure]
+        table = Table("With 95% intervals.", ["n", "clean %", heading], [row])
+        return table.html() + html_list([f"Warning ({each.code}): {each.message}" for each in self.warnings])

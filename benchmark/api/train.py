@@ -28,10 +28,9 @@ def train(options: Options) -> list[TrainingRecord]:
     setup, output = Setup(**options | {"settings": settings}), options["output"]
     if not setup.defenses:
         raise UserError("Nothing to train. Give --defense NAME; see `rvbench list defenses`.")
-    if not rank():
-        setup.announce(setup.data)
+    setup.announce(setup.data)
     wanted = [recipe_for(name, setup.data, setup.profile, values) for name, values in setup.methods.defenses.items()]
-    for recipe in wanted if output and not rank() else ():
+    for recipe in wanted:
         if copy := _copy_of(recipe.cached_path, output):
             require_replaceable(copy)
     records = []

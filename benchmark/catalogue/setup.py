@@ -17,7 +17,7 @@ from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.method import PROFILES
 from rvbench.core.norms import NORMS
 from rvbench.core.progress import say
-from rvbench.core.radius import parse_eps, parse_norm
+from rvbench.core.radius import parse_eps, parse_norm, parse_number
 from rvbench.core.threat import Threat
 from rvbench.data import Dataset
 from rvbench.defaults import default_profile
@@ -76,13 +76,8 @@ def channel_values(flag: str, given: Any) -> Any:
     parts = given.strip("()[] ").replace(",", " ").replace(" / ", "/").split() if isinstance(given, str) else given
     if not isinstance(parts, list | tuple):
         return given
-
-    def number(text: str) -> float:
-        above, slash, below = text.partition("/")
-        return float(above) / float(below if slash else 1)
-
     try:
-        return [number(part) if isinstance(part, str) else part for part in parts]
+        return [parse_number(part) if isinstance(part, str) else part for part in parts]
     except (ValueError, ZeroDivisionError):
         raise UserError(
             f"{flag} takes a number or a fraction for each channel, like 0.49,0.48,0.45 or 125.3/255, not {given!r}."

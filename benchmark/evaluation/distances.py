@@ -13,7 +13,7 @@ from rvbench.core.norms import NORMS
 from rvbench.core.target import Ledger, Target
 from rvbench.core.threat import Threat
 from rvbench.evaluation.judge import check_proposal, judge
-from rvbench.evaluation.measures import Measure
+from rvbench.evaluation.measures.per_image import Measure
 from rvbench.evaluation.prepared import PreparedModel
 from rvbench.records.distances import as_array, finite, median_fields
 from rvbench.records.schema import Json
@@ -39,14 +39,11 @@ class MinimalDistance(Measure):
             )
         points = nearest_adversarial(target, x, y, self.norm, self.steps)
         points = check_proposal("for minimal distances", points, x, Threat(self.norm, math.inf))
-        right = judge(replace(target, ledger=Ledger()), x, y, clean=True).score > 0
-        distances = self._judged(target, points, x, y)
-        distances[torch.from_numpy(~right)] = 0
+        judged = replace(target, ledger=Ledger())
+        right = torch.from_numpy(judge(judged, x, y, clean=True).score > 0)
+        withstood = torch.from_numpy(judge(judged, points, y, clean=False).score > 0)
+        distances = NORMS[self.norm].length(points - x).cpu().masked_fill(withstood, math.inf).masked_fill(~right, 0)
         return list(map(finite, distances.tolist()))
 
     def figures(self, values: list[float | None], prepared: PreparedModel) -> Json:
         return {**prepared.clean_fields(), **median_fields(as_array(values)), "distance": values}
-
-    def _judged(self, target: Target, points: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        withstood = judge(replace(target, ledger=Ledger()), points, y, clean=False).score > 0
-        return NORMS[self.norm].length(points - x).cpu().masked_fill(torch.from_numpy(withstood), math.inf)
