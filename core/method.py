@@ -53,10 +53,6 @@ class Method:
         return [field.name for field in fields(cls)]
 
     @classmethod
-    def summary(cls) -> str:
-        return (cls.__doc__ or "").strip().partition("\n")[0]
-
-    @classmethod
     def create(cls, profile: str = "paper", family: str = "", /, **overrides: Any) -> Self:
         """The method as `profile` sets it for a dataset family. Overrides may be text, as typed after --set."""
         if profile not in PROFILES:

@@ -42,7 +42,7 @@ BUDGETS = ("n_restarts", "n_iter", "n_queries", "eot_iter", "n_target_classes", 
 
 
 class AutoAttack:
-    """The authors' versions run the authors' attacks, whose parts `apgd`, `apgd_targeted`, `fab` and `square` can be set.
+    """The authors' versions run their attacks, whose parts `apgd`, `apgd_targeted`, `fab` and `square` can be set.
 
     The version `cascade` runs rvbench's own attack. By default, `device` is that of the model.
     """

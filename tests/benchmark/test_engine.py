@@ -102,14 +102,14 @@ def test_a_measure_keeps_its_notes(monkeypatch):
 
 
 class GivesUpItsCopy(rvbench.Attack):
-    """Its points show whether it had the fast copy, and how many images it was given."""
+    """Its points show whether it had the fast copy, and a batch size below 4."""
 
-    shard_size = 4
+    shard_size, pooled = 4, True
 
     def __call__(self, target, x, y, threat):
         has_copy = fast_copy(target, x).model is not target.model
         drop_fast_copy(target)
-        return x + has_copy * len(x) / 100
+        return x + has_copy * min(target.batch_size, 4) / 100
 
 
 def brightened(**options):
