@@ -130,6 +130,11 @@ def within_memory(work: Callable[[], Result], *targets: Target) -> Result:
                 raise
             if targets[0].batch_size == 1:
                 raise UserError("Out of memory with a single image. Use smaller images or another --device.") from None
+            if any(target.company is not None for target in targets):
+                raise UserError(
+                    "Out of memory, and smaller batches would change this model's answers. Use another --device, or "
+                    "give the --batch-size for which the figure is to hold."
+                ) from None
         for target in targets:
             target.batch_size = max(1, target.batch_size // 2)
         torch.cuda.empty_cache()

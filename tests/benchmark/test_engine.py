@@ -133,6 +133,19 @@ def test_saved_examples_are_those_of_the_search_that_gave_the_figure():
     assert brightened(batch_size=2, save_adv="a.npz") == pytest.approx([0.02] * 8, abs=1e-6)
 
 
+def test_batches_are_halved_only_where_that_changes_no_answer():
+    class Hungry(rvbench.Attack):
+        def __call__(self, target, x, y, threat):
+            if target.batch_size > 8:
+                raise MemoryError
+            return x
+
+    model, x, y = linear_problem(n=16)
+    assert rvbench.evaluate(model, (x, y), Hungry(), batch_size=16).robust_accuracy == 1
+    with pytest.raises(rvbench.UserError, match="batch_size"):
+        rvbench.evaluate(lambda x: model(x - x.mean(0) + 0.5), (x, y), Hungry(), batch_size=16)
+
+
 @pytest.mark.parametrize(("device", "shards"), [("cpu", 20), ("cuda", 2)])
 def test_a_measure_has_larger_shards_on_a_gpu(device, shards):
     images = TensorImages(torch.zeros(640, 1, 6, 6), torch.zeros(640).long())
