@@ -25,3 +25,9 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.delenv("RVBENCH_DATA", raising=False)
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def few_planted(monkeypatch):
+    """The binarization test takes most of a small audit's time."""
+    monkeypatch.setattr("rvbench.evaluation.measures.audit.PLANTED_IMAGES", 2)

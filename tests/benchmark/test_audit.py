@@ -25,7 +25,7 @@ def said(record):
 
 
 @pytest.fixture
-def blind_cascade(monkeypatch):
+def blind_cascade(monkeypatch, few_planted):
     """It takes one short step, so that it breaks little but still tells which images are near."""
     attack = rvbench.get_attack("pgd")(steps=1, step_size=0.1, random_start=False)
     monkeypatch.setattr("rvbench.attacks.cascade.attack.Cascade.__call__", lambda _, *given: attack(*given))
@@ -104,7 +104,7 @@ def test_a_check_that_fails_costs_neither_the_other_findings_nor_the_next_model(
 
 
 @pytest.mark.filterwarnings("ignore:The store has results of a model with the weights")
-def test_findings_across_radii_reach_the_leaderboard():
+def test_findings_across_radii_reach_the_leaderboard(few_planted):
     masked = Wrapped(Linear(2), MASKS["reversed gradient"])
     rvbench.audit(model=masked, dataset=(X[:12], Y[:12]), eps=0.01, nearest=0, results="results")
     (row,) = rvbench.leaderboard("results")

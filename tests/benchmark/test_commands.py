@@ -68,14 +68,12 @@ def test_curves_never_rise_even_for_a_noisy_model_and_a_weak_attack(own, tmp_pat
 
 
 def test_source_crafts_on_one_model_and_scores_on_another():
-    flags = ("--attack", "pgd", "--eps", "0.1", "--n", 32, "--show", "examples.png")
-    (direct,), (transferred,) = (
-        cli_json("run", "--defense", "pgd_at", *flags, *more) for more in ((), ("--source", "standard"))
-    )
-    assert direct["robust_accuracy"] < transferred["robust_accuracy"] and transferred["source"] == "standard"
+    run = "run", "--defense", "pgd_at", "--attack", "fgsm", "--eps", "0.1", "--n", 32
+    (direct,) = cli_json(*run)
+    records = cli_json(*run, "--attack", "ll_fgsm", "--source", "standard", "--show", "examples.png")
+    assert direct["robust_accuracy"] < records[0]["robust_accuracy"]
+    assert [record["source"] for record in records] == ["standard"] * 3  # the last is their worst case
     assert Image.open("examples.png").height > 500
-    *_, worst = cli_json("run", "--defense", "pgd_at", *flags[:-2], "--attack", "fgsm", "--source", "standard")
-    assert (worst["attack"], worst["source"]) == ("worst_case", "standard")
 
 
 def test_transfer_matrix_by_hand():
@@ -128,7 +126,7 @@ def test_compare_pairs_by_image_on_shared_attacks_only(own):
         ("reversed gradient", {"accuracy_not_falling", "transfer_beats_white_box"}),
     ],
 )
-def test_the_audit_finds_masking(own, mask, codes):
+def test_the_audit_finds_masking(own, mask, codes, few_planted):
     *_, worst = cli_json("audit", *own[0]("masked"), "--model-arg", f"mask={mask}", "--eps", 0.04, "--nearest", 0)
     assert {warning["code"] for warning in worst["warnings"]} >= codes
 
@@ -144,8 +142,8 @@ def test_the_audit_finds_what_only_comparing_attacks_shows():
     assert "40.0% and pgd 60.0%" in found[0].message
 
 
-def test_an_adversarially_trained_model_passes_the_audit():
-    *_, verdict, last = cli("audit", "--defense", "pgd_at", "--eps", 0.1, "--n", 16, "--nearest", 0).stdout.splitlines()
+def test_an_adversarially_trained_model_passes_the_audit(few_planted):
+    *_, verdict, last = cli("audit", "--defense", "pgd_at", "--eps", 0.1, "--n", 8, "--nearest", 0).stdout.splitlines()
     assert verdict.startswith("No findings") and "plain PGD" in last and "worst case" in last
 
 

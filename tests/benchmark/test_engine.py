@@ -34,7 +34,7 @@ COMMANDS = {
     "transfers": ("transfer", "--ensemble", "vanilla", "--attack", "fgsm", "--n", 6),
     "detections": ("detect", "--detector", "mae_det", "--attack", "fgsm", "--eps", 0, "--n", 4),
     "distances": ("distances", *OWN, "--steps", 4),
-    "certificates": ("certify", *OWN, "--eps", 0.02),
+    "certificates": ("certify", *OWN, "--eps", 0.02, "--n", 40),
     "corruptions": ("corruptions", "corrupted", *OWN[:2]),
 }
 

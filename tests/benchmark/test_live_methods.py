@@ -163,7 +163,7 @@ def test_the_profile_fills_in_what_a_defense_object_was_not_given():
     assert (detection["detector"], detection["detector_name"]) == ("mae_det", "Ours")
 
 
-def test_every_call_takes_a_module_and_tensors():
+def test_every_call_takes_a_module_and_tensors(few_planted):
     given = {"model": MODEL, "dataset": (X, Y), "eps": 0.02}
     with torch.inference_mode():
         assert rvbench.run(**given)[0]["robust_accuracy"] == EXACT
