@@ -35,7 +35,7 @@ class OneResult:
     @classmethod
     def of(cls, record: Mapping[str, Any], **others: Any) -> Self:
         """With the record's value for each field that is not among the `others`."""
-        same = {each.name: record[each.name] for each in fields(cls) if each.name in record}
+        same: Any = {each.name: record[each.name] for each in fields(cls) if each.name in record}
         warnings = [Finding(each["code"], with_keywords(each["message"])) for each in record["warnings"]]
         return cls(**same | {"warnings": warnings} | others)
 

@@ -82,6 +82,6 @@ def _records(cells: Sequence[Cell], options: Options) -> Iterator[Any]:
     if options["threat"] is not None and len(groups) > 1 and all(cell.record for cell in cells):
         groups.append([union_run([group[-1] for group in groups])])
     labels = subject.conditions.images.labels.numpy()
-    source = {"source": cells[0].source and str(cells[0].source)}  # of a worst case too, which is no direct figure
+    source: Any = {"source": cells[0].source and str(cells[0].source)}  # also of a worst case
     for record in (record | source for group in groups for record in group):
         yield {**record, **by_class(record, labels, subject.class_names)} if options["per_class"] else record
