@@ -74,9 +74,10 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
 
-    def forward(self, tokens: Tensor, bias: Tensor | None = None) -> Tensor:
-        """softmax((Q K' + bias) / sqrt(d)) V, with `bias` of shape (B, heads, M, M)."""
+    def forward(self, tokens: Tensor, bias: Tensor | None = None, first: int | None = None) -> Tensor:
+        """softmax((Q K' + bias) / sqrt(d)) V, with `bias` of shape (B, heads, M, M), for all or the `first` tokens."""
         q, k, v = self.qkv(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        q = q[:, :, :first]
         scaled_bias = None if bias is None else bias / math.sqrt(q.shape[-1])
         if q.is_cpu and q.dtype == torch.bfloat16:  # where torch's fused kernel is several times slower
             scores = q / math.sqrt(q.shape[-1]) @ k.mT
@@ -97,6 +98,10 @@ class Block(nn.Module):
     def forward(self, tokens: Tensor, bias: Tensor | None = None) -> Tensor:
         tokens = tokens + self.attention(self.norm(tokens), bias)
         return tokens + self.mlp(tokens)
+
+    def first_token(self, tokens: Tensor) -> Tensor:
+        token = tokens[:, 0] + self.attention(self.norm(tokens), first=1)[:, 0]
+        return token + self.mlp(token)
 
 
 def transformer(width: int, depth: int, heads: int, mlp_ratio: int) -> nn.Sequential:
@@ -137,7 +142,10 @@ class ClassTokenViT(ViT):
     embedding: LearnedEmbedding
 
     def features(self, x: Tensor) -> Tensor:
-        return self.blocks(self._tokens(x))[:, 0]
+        """Nothing reads the patches after the last block, so that block computes the class token alone."""
+        *_, last, norm = self.blocks
+        assert isinstance(last, Block)
+        return norm(last.first_token(self.blocks[:-2](self._tokens(x))))
 
     def _tokens(self, x: Tensor) -> Tensor:
         return self.embedding.with_class_token(super()._tokens(x))
