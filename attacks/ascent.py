@@ -11,7 +11,7 @@ from rvbench.attacks.gradients.safe_backward import gradient_errors_are_ignored
 from rvbench.attacks.losses import Loss, cross_entropy, margin
 from rvbench.core.devices import is_out_of_memory
 from rvbench.core.target import Target
-from rvbench.core.threat import Ball, per_image
+from rvbench.core.threat import Ball, Threat, per_image
 
 
 class LossAndMargin(NamedTuple):
@@ -64,6 +64,19 @@ def input_gradient(objective: Objective, points: Tensor, rows: Tensor | None = N
             found = objective(points.detach(), rows)
     current = LossAndMargin(found.loss.detach(), found.margin.detach())
     return torch.zeros_like(points) if gradient is None else gradient.nan_to_num(0.0), current
+
+
+def gradient_of(values: Tensor, points: Tensor, *, again: bool = True) -> Tensor:
+    """Of values that are computed already, and likewise without NaN. With `again`, more can be taken from that pass."""
+    if not values.requires_grad:
+        return torch.zeros_like(points)
+    return torch.autograd.grad(values.sum(), points, retain_graph=again, materialize_grads=True)[0].nan_to_num(0.0)
+
+
+def without_component(v: Tensor, along: Tensor) -> Tensor:
+    """Each image of `v` minus its projection on the same image of `along`."""
+    unit = Threat("l2", 1.0).direction(along)
+    return v - (v * unit).sum((1, 2, 3), keepdim=True) * unit
 
 
 def ascend(

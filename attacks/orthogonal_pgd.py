@@ -4,7 +4,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from rvbench.attacks.ascent import LossAndMargin, expected_loss, search
+from rvbench.attacks.ascent import LossAndMargin, expected_loss, gradient_of, search, without_component
 from rvbench.attacks.base import Attack, attacks
 from rvbench.attacks.losses import margin
 from rvbench.core.method import Profiles
@@ -14,18 +14,6 @@ from rvbench.core.threat import Threat
 
 # Above the inverse hyperbolic sine of any float32, so that every misclassified point outranks every other.
 _NOT_FOOLED = 100.0
-
-
-def without_component(v: Tensor, along: Tensor) -> Tensor:
-    """Each image of `v` minus its projection on the same image of `along`."""
-    unit = Threat("l2", 1.0).direction(along)
-    return v - (v * unit).sum((1, 2, 3), keepdim=True) * unit
-
-
-def _gradient(values: Tensor, points: Tensor) -> Tensor:
-    if not values.requires_grad:
-        return torch.zeros_like(points)
-    return torch.autograd.grad(values.sum(), points, retain_graph=True, materialize_grads=True)[0].nan_to_num(0.0)
 
 
 @attacks.register("orthogonal_pgd")
@@ -72,5 +60,5 @@ class OrthogonalPGD(Attack):
         if self.selective or not torch.is_grad_enabled():
             return LossAndMargin(followed, rank)
         spared = torch.where(is_fooled, fooling, quiet)
-        step = without_component(_gradient(followed, points), _gradient(spared, points))
+        step = without_component(gradient_of(followed, points), gradient_of(spared, points))
         return LossAndMargin((points * step).sum((1, 2, 3)), rank)

@@ -64,9 +64,12 @@ class Schedule:
     least_rows: int = 16
     queries: int = 24  # in a round of windows; 0 leaves those rounds out
     areas: tuple[float, float] = (0.05, 0.002)  # of the first and the last window, as shares of the image
+    window_steps: int = 40  # it takes as many images as a round of so many steps has rows
     windows_share: float = 0.3
     stuck: float = 0.9  # gradients mislead if the opening gains nothing on this share of the images,
     misleading: float = 0.4  # or if windows lower the median log distance by this much
+    blind_effort: int = 4  # the search then has this many times the queries, the price and the budget
+    estimate_fatigue: float = 100.0  # since a second estimate of an image's gradient adds little
 
     # Runs
     last_step: float = 0.02
@@ -84,6 +87,7 @@ class Schedule:
     promise: float = 0.25  # the weight of an image that has only come nearer
     surprise: float = 1.2  # a fall in an arm's log distance beyond this pays too, since the ranking did not foresee it
     go_on: float = 2.0  # a round that pays this much is repeated before the next kind is tried
+    usual_pool: int = 500  # images; with more, go_on and most_patience grow with the root of their number
     move_memory: float = 0.9
     round_memory: float = 0.5
 
@@ -91,13 +95,15 @@ class Schedule:
     patience: float = 0.5  # the share of the rounds' passes over which pay is summed
     most_patience: float = 1.5  # prices
     least_patience: int = 1500  # passes
-    earned_patience: int = 700  # or so many for each image that the rounds have broken, if that is more
-    rough_patience: int = 4  # times as many behind a detector, and in these norms,
+    few_left: int = 10  # with fewer images left, that falls in proportion
+    earned_patience: int = 700  # or so many passes for each image that the rounds have broken, if that is more
+    rough_patience: int = 4  # times as many behind a detector or a branch, and in these norms,
     rough_norms: tuple[str, ...] = ("l2", "l1", "l0")  # whose whole radius can go to one weak spot that few runs find
     price: float = 20_000  # the passes that one more broken image is worth
     least_pay: float = 0.3
     least_budget: int = 0  # passes for each image that is left
-    budget: int = 2000  # the most passes for each image, counting at least 100 images
+    budget: int = 2000  # the most passes for each image,
+    least_pool: int = 100  # counting at least so many
 
     # Gradients
     trial_images: int = 24

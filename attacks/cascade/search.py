@@ -36,9 +36,9 @@ class Entry(NamedTuple):
 class Search:
     def __init__(self, table: Arms, sources: list[Source]) -> None:
         self.table, self.problem, self.schedule, self.sources = table, table.problem, table.schedule, sources
-        target, (*_, middle, last) = self.problem.target, self.schedule.rungs[:1] + self.schedule.rungs
+        target, (*_, middle, last) = self.problem.target, self.schedule.rungs
         self.pool, self.earlier_passes = max(target.pool, len(self.problem.x)), target.ledger.passes
-        self.scale = max(1.0, self.pool / 500) ** 0.5  # of the pay that a round brings by luck
+        self.scale = max(1.0, self.pool / self.schedule.usual_pool) ** 0.5  # of the pay that a round brings by luck
         # Small rounds waste fewer passes, but only on a CPU does a pass in a small batch cost no more.
         self.fills_batches = not self.problem.x.is_cpu or self.pool >= 4 * target.batch_size
         kinds = [(source, rung) for source in sources[:1] for rung in self.schedule.rungs]
@@ -61,6 +61,10 @@ class Search:
     def passes(self) -> int:
         return self.problem.target.ledger.passes - self.earlier_passes
 
+    @property
+    def blindness(self) -> int:
+        return self.schedule.blind_effort if self.estimates else 1
+
     def run(self) -> bool:
         """Returns whether the search settled within its budget."""
         if self.sources:
@@ -71,7 +75,7 @@ class Search:
         self.history.append(Entry(self.passes, 0.0, len(left)))
         chosen = None
         while self.history[-1].left:
-            is_spent = self.passes > self.schedule.budget * max(self.pool, 100) * (4 if self.estimates else 1)
+            is_spent = self.passes > self.schedule.budget * max(self.pool, self.schedule.least_pool) * self.blindness
             if untried := [each for each in self.rounds if not each.account.spent]:
                 goes_on = self.history[-1].pay >= self.schedule.go_on * self.scale and not is_spent
                 chosen = chosen if chosen and goes_on else untried[0]
@@ -102,18 +106,15 @@ class Search:
     def _has_settled(self) -> bool:
         """The one rule: the later passes have brought less than they were worth."""
         schedule, left = self.schedule, self.history[-1].left
-        least = min(schedule.least_patience, schedule.least_patience * left // 10)
-        least *= (
-            schedule.rough_patience
-            if self.problem.threat.norm in schedule.rough_norms or isinstance(self.problem.target.model, Guarded)
-            else 1
-        )
+        least = min(schedule.least_patience, schedule.least_patience * left // schedule.few_left)
+        has_obstacle = isinstance(self.problem.target.model, Guarded) or self.table.view.kind == "branches"
+        least *= schedule.rough_patience if has_obstacle or self.problem.threat.norm in schedule.rough_norms else 1
         spent, earned = self.passes - self.history[0].passes, schedule.earned_patience * (self.history[0].left - left)
         most = schedule.most_patience * schedule.price * self.scale
         window = max(min(max(schedule.patience * spent, earned), most, spent), least)
         pay = sum(entry.pay for entry in self.history if entry.passes > self.passes - window)
         owed = schedule.least_budget + schedule.noisy_budget * self.problem.noisiness
-        worth = window / schedule.price / (4 if self.estimates else 1)
+        worth = window / schedule.price / self.blindness
         return spent >= least and self.passes >= owed * left and pay < max(schedule.least_pay, worth)
 
     def _play(self, chosen: Round) -> None:
@@ -161,14 +162,14 @@ class Search:
         return images
 
     def _windows(self, kind: Round) -> dict[str, Paid]:
-        images = self._nearest_images(kind, self._rows(40, 1), self.schedule.fatigue)
+        images = self._nearest_images(kind, self._rows(self.schedule.window_steps, 1), self.schedule.fatigue)
         before = self.table.distances().amin(1)[images]
-        paid = window_runs(self.table, images, self.schedule.queries * (4 if self.estimates else 1))
+        paid = window_runs(self.table, images, self.schedule.queries * self.blindness)
         if (before / self.table.distances().amin(1)[images]).log().median() > self.schedule.misleading:
             self.add_estimates()
         return {"windows": paid}
 
     def _estimates(self, source: Source, kind: Round) -> dict[str, Paid]:
         source.view.announce(self.problem.target)
-        images = self._nearest_images(kind, self.schedule.least_rows, 100.0)  # a second estimate adds little
+        images = self._nearest_images(kind, self.schedule.least_rows, self.schedule.estimate_fatigue)
         return {"estimates": linear_steps(self.table, source, images, is_opening=False)}

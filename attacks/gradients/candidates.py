@@ -13,6 +13,7 @@ from rvbench.attacks.gradients.fast_copy import fast_copy
 from rvbench.attacks.gradients.goals import Outputs
 from rvbench.attacks.gradients.inside import by_image, inner_network, is_affine_in, training_copy
 from rvbench.attacks.gradients.repair import Repair
+from rvbench.attacks.gradients.routes import route_view
 from rvbench.attacks.gradients.safe_backward import Unfrozen
 from rvbench.attacks.gradients.views import Kind, View, member_view, plain_view
 from rvbench.attacks.losses import margin
@@ -87,25 +88,43 @@ def _views(target: Target, x: Tensor, y: Tensor) -> list[View]:
 
 def _choice_views(target: Target, plain: View, probe: Tensor, y: Tensor) -> list[View]:
     def forward(points: Tensor, draws: int) -> Outputs:
-        # Without a gradient, nothing would tell which comparisons depend on the image.
-        with torch.enable_grad(), Choices(len(points)) as choices:
-            outputs = plain.forward(points if points.requires_grad else points.clone().requires_grad_(), draws)
+        with Choices(len(points)) as choices:
+            outputs = plain.forward(points, draws)
         outputs = choices.with_branches(outputs)
         if outputs.barred is not None:
             target.count_backward(outputs.scores, len(points))
-        return outputs if points.requires_grad else Outputs(*tree_map_only(Tensor, Tensor.detach, tuple(outputs)))
+        return outputs
 
+    @torch.enable_grad()
     def trial() -> list[View]:
-        with torch.enable_grad(), Choices(len(probe)) as choices:
-            outputs = plain.forward(probe.clone().requires_grad_(), 1)
+        points = probe.clone().requires_grad_()
+        with Choices(len(points)) as choices:
+            outputs = plain.forward(points, 1)
         branches = choices.with_branches(outputs)
-        if branches.barred is not None and branches.scores.requires_grad:  # a final decision has only constant ones
-            return [View(forward, "branches", "every branch of the model's choices", error=plain.error)]
-        view = View(forward, "choices", "the expected result of the model's choices", error=plain.error)
+        # A final decision has only constant branches.
+        followed = len(branches.scores) if branches.barred is not None and branches.scores.requires_grad else 0
+        if choices.deciding and outputs.scores.requires_grad and not target.randomized:
+            for alone in (False, True) if choices.deciding >= len(points) else (False,):
+                if routes := attempt(partial(route_view, plain, points, followed, alone=alone)):
+                    return [_tracked(routes)]
+        if followed:
+            return [_tracked(View(forward, "branches", "every branch of the model's choices", error=plain.error))]
+        view = _tracked(View(forward, "choices", "the expected result of the model's choices", error=plain.error))
         return _with_new_gradients([view], [plain], probe, y) if choices.count else []
 
     # Branches would change the statistics of a batch.
     return (attempt(trial) or []) if target.company is None else []
+
+
+def _tracked(view: View) -> View:
+    """Without a gradient, nothing would tell which comparisons depend on the image."""
+
+    def forward(points: Tensor, draws: int) -> Outputs:
+        with torch.enable_grad():
+            outputs = view.forward(points if points.requires_grad else points.clone().requires_grad_(), draws)
+        return outputs if points.requires_grad else Outputs(*tree_map_only(Tensor, Tensor.detach, tuple(outputs)))
+
+    return replace(view, forward=forward)
 
 
 def _with_edge_pixels(x: Tensor) -> Tensor:

@@ -22,8 +22,8 @@ from rvbench.attacks.gradients.repair import THRESHOLDS, WithGradientOf, acts_on
 from rvbench.core.devices import attempt
 
 # The log odds of a comparison that is as clear as the mean one, where an image has few of them and where it has many.
-_SHARP, _SOFT = 10.0, 2.0
-_MOST_OUTCOMES, _MASKED = 16, 1e4
+SHARP, _SOFT = 10.0, 2.0
+MOST_OUTCOMES, _MASKED = 16, 1e4
 _WINNERS = {"argmax": 1, "max": 1, "topk": 1, "argmin": -1, "min": -1}  # topk only for the single highest
 _RESHAPING = {"view", "reshape", "unsqueeze", "squeeze", "expand", "expand_as", "view_as", "flatten", "getitem"}
 
@@ -41,11 +41,14 @@ class _Outcome(NamedTuple):
 
 
 class Choices(TorchFunctionMode):
-    """Active for one pass over so many `images`. Afterwards `count` says how many tensors were chosen."""
+    """Active for one pass over so many `images`. Afterwards `count` says how many tensors were chosen.
+
+    `deciding` counts the calls that made at most one choice for each image, whether or not they could be followed.
+    """
 
     def __init__(self, images: int) -> None:
         super().__init__()
-        self.images, self.count = images, 0
+        self.images, self.count, self.deciding = images, 0, 0
         self._uncertain: dict[int, tuple[Tensor, list[_Outcome]]] = {}  # the tensor is kept so that its id is too
 
     def with_branches(self, outputs: Outputs) -> Outputs:
@@ -57,7 +60,7 @@ class Choices(TorchFunctionMode):
             or any(each.value.shape != outputs.scores.shape for each in outcomes)
         ):
             return outputs
-        barred = -torch.stack([each.chance for each in outcomes]).clamp(1e-35, 1 - 1e-6).logit() / _SHARP
+        barred = -torch.stack([each.chance for each in outcomes]).clamp(1e-35, 1 - 1e-6).logit() / SHARP
         return outputs._replace(scores=torch.cat([each.value for each in outcomes]), barred=barred)
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -73,6 +76,7 @@ class Choices(TorchFunctionMode):
             return func(*args, **kwargs)
 
         result, name = func(*args, **kwargs), name.strip("_")
+        self.deciding += attempt(lambda: option_leads(func, args, kwargs, result, self.images)) is not None
         chosen = result[1] if name in _WINNERS and isinstance(result, tuple) else result
         if not isinstance(chosen, Tensor) or not chosen.ndim or id(chosen) in self._uncertain:
             return result
@@ -94,9 +98,8 @@ class Choices(TorchFunctionMode):
             odds = _log_odds(THRESHOLDS[name] * (args[0] - args[1]))
             chances = (-odds).sigmoid(), odds.sigmoid()
         elif name in _WINNERS and not result.is_floating_point():
-            place = 2 if name == "topk" else 1
-            axis = args[place] if len(args) > place else kwargs.get("dim", -1)
-            chances = _winning(args[0], self._uncertain.get(id(args[0]), (None, None))[1], _WINNERS[name], axis)
+            flags = self._uncertain.get(id(args[0]), (None, None))[1]
+            chances = _winning(args[0], flags, _WINNERS[name], _axis(name, args, kwargs))
         shape = (-1,) if result.numel() == self.images else result.shape
         return [
             _Outcome(torch.full_like(result, option), {id(result): (option, chance.view_as(result).view(shape))})
@@ -107,7 +110,7 @@ class Choices(TorchFunctionMode):
         """The outcomes of a call on uncertain tensors: one for each way of choosing that they can all agree on."""
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         known = {id(each): self._uncertain[id(each)][1] for each in tensors if id(each) in self._uncertain}
-        if not known or prod(map(len, known.values())) > _MOST_OUTCOMES**2:
+        if not known or prod(map(len, known.values())) > MOST_OUTCOMES**2:
             return []
 
         def given(replaced: dict[int, Tensor]) -> Tensor:
@@ -116,7 +119,7 @@ class Choices(TorchFunctionMode):
 
         ways = [(each, picks) for each in product(*known.values()) if (picks := _agreed(each))]
         outcomes = []
-        for together, picks in ways if len(ways) <= _MOST_OUTCOMES else ():
+        for together, picks in ways if len(ways) <= MOST_OUTCOMES else ():
             value = given({key: each.value for key, each in zip(known, together, strict=True)})
             if together[0].chance.ndim > 1 and name in _RESHAPING:
                 picks = {
@@ -135,6 +138,29 @@ class Choices(TorchFunctionMode):
         return outcomes
 
 
+def option_leads(func: Callable, args: tuple, kwargs: dict, result: Any, most: int) -> Tensor | None:
+    """How far each option is ahead, on the last axis, if this call makes up to `most` choices that have a gradient."""
+    name = getattr(func, "__name__", "").partition(".")[0].strip("_")
+    chosen = result[1] if name in _WINNERS and isinstance(result, tuple) else result
+    if not (name in THRESHOLDS or name in _WINNERS) or not isinstance(chosen, Tensor) or chosen.is_floating_point():
+        return None
+    if not 0 < chosen.numel() <= most or not any(isinstance(each, Tensor) and each.requires_grad for each in args):
+        return None
+    if name in THRESHOLDS:
+        distance = THRESHOLDS[name] * (args[0] - (args[1] if len(args) > 1 else kwargs["other"]))
+        return torch.stack([-distance, distance], -1)
+    if not 1 < args[0].numel() // chosen.numel() <= MOST_OUTCOMES:
+        return None
+    scores = (_WINNERS[name] * args[0]).movedim(_axis(name, args, kwargs), -1).reshape(*chosen.shape, -1)
+    first, second = scores.topk(2).values.split(1, -1)
+    return scores - second.where(scores == first, first)
+
+
+def _axis(name: str, args: tuple, kwargs: dict) -> int:
+    place = 2 if name == "topk" else 1
+    return args[place] if len(args) > place else kwargs.get("dim", -1)
+
+
 def _agreed(outcomes: Sequence[_Outcome]) -> dict[int, tuple[int, Tensor]]:
     """All their picks, or none if two take different options of one choice."""
     picks = {key: pick for each in outcomes for key, pick in each.picks.items()}
@@ -149,18 +175,18 @@ def _on_a_copy(func: Callable, first: Tensor, *others: Any, **named: Any) -> Ten
 def _log_odds(distance: Tensor) -> Tensor:
     """Of a comparison. A threshold may be infinite."""
     scale = distance.detach().abs().nan_to_num(0.0, 0.0).mean([0, *range(2, distance.ndim)], keepdim=True)
-    sharpness = _SHARP if distance[0].numel() <= _MOST_OUTCOMES else _SOFT
+    sharpness = SHARP if distance[0].numel() <= MOST_OUTCOMES else _SOFT
     return (sharpness * distance.clamp(-1e10, 1e10) / scale.clamp_min(1e-10)).clamp(-60, 60)
 
 
 def _winning(scores: Tensor, flags: list[_Outcome] | None, sign: int, axis: int) -> tuple[Tensor, ...]:
     """The chance that each index along `axis` has the highest of `sign * scores`. Among `flags`, the first one wins."""
-    if scores.shape[axis] > _MOST_OUTCOMES or not (scores.requires_grad or (flags and flags[0].chance.ndim > 1)):
+    if scores.shape[axis] > MOST_OUTCOMES or not (scores.requires_grad or (flags and flags[0].chance.ndim > 1)):
         return ()
     if scores.requires_grad:
         ranked = (sign * scores).movedim(axis, -1)
         gap = ranked.detach().topk(2).values.diff().abs().mean()
-        return (_SHARP * ranked / gap.clamp_min(1e-30)).softmax(-1).unbind(-1)
+        return (SHARP * ranked / gap.clamp_min(1e-30)).softmax(-1).unbind(-1)
     values, chances = (
         torch.stack(each).movedim(axis % scores.ndim + 1, -1)
         for each in zip(*((each.value, each.chance) for each in flags or ()), strict=True)

@@ -147,7 +147,8 @@ class Repair(TorchFunctionMode):
             return floats[0] * (result == args[0])  # a value on the bound can still move inwards
         if name in THRESHOLDS:
             distance = THRESHOLDS[name] * (floats[0] - floats[1])
-            return torch.sigmoid(2 * distance / distance.detach().std().nan_to_num(1.0).clamp_min(1e-30))
+            spread = distance.detach().std().nan_to_num(1.0).clamp_min(1e-30) if distance.numel() > 1 else 1.0
+            return torch.sigmoid(2 * distance / spread)
         if name == "where" and follows_twin:
             return floats[0] * floats[1] + (1 - floats[0]) * floats[2]
         if result.is_quantized or (follows_twin and name in _ARITHMETIC):

@@ -7,12 +7,12 @@ from itertools import permutations
 import torch
 from torch import Tensor
 
+from rvbench.attacks.ascent import gradient_of, without_component
 from rvbench.attacks.gradients.candidates import candidate_views
 from rvbench.attacks.gradients.goals import Goal
 from rvbench.attacks.gradients.replay import Replayed
 from rvbench.attacks.gradients.softening import activation_widths, softening
 from rvbench.attacks.gradients.views import View, half_view, rank_views
-from rvbench.attacks.orthogonal_pgd import without_component
 from rvbench.core.graphs import cuda_graph
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
@@ -48,13 +48,11 @@ class Source:
         with torch.no_grad():
             margin = self.goal.margin(outputs, y).mean(0)
         if self.view.kind != "orthogonal" or outputs.alarm is None:
-            return _gradient(lead, points, again=False), lead.detach(), margin
+            return gradient_of(lead, points, again=False), lead.detach(), margin
         # One loss for both goals can stall, since many alarms depend on the class that the model answers.
         fooling, quiet = self.view.lead(self.goal, outputs._replace(alarm=None), y, wanted), -outputs.alarm.mean(0)
         is_fooled = fooling > _CONFIDENCE * self.goal.unit
-        followed, spared = (
-            _gradient(a.where(is_fooled, b), points, again=True) for a, b in permutations((quiet, fooling))
-        )
+        followed, spared = (gradient_of(a.where(is_fooled, b), points) for a, b in permutations((quiet, fooling)))
         return without_component(followed, spared), lead.detach(), margin
 
     def slopes(
@@ -68,15 +66,8 @@ class Source:
                     with softening(self.widths, points.new_full((len(points),), softness)):
                         outputs = self.view.forward(points, draws)
                 lead = self.view.lead(self.goal, outputs, y, classes)
-                gradient = _gradient(lead, points, again=True)
+                gradient = gradient_of(lead, points)
             yield lead.detach(), gradient
-
-
-def _gradient(lead: Tensor, points: Tensor, *, again: bool) -> Tensor:
-    """Zero where the model gives none or a NaN, so that a point never turns into NaN."""
-    if not lead.requires_grad:
-        return torch.zeros_like(points)
-    return torch.autograd.grad(lead.sum(), points, retain_graph=again, materialize_grads=True)[0].nan_to_num_(0.0)
 
 
 def useful_views(target: Target, real: View, goal: Goal, x: Tensor, y: Tensor, threat: Threat) -> list[View]:

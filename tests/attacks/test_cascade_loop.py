@@ -123,6 +123,44 @@ CHOICES = {
 }
 
 
+def if_any(gate, first, second):
+    out = first.clone()
+    if (is_hard := gate > 0).any():
+        out[is_hard] = second[is_hard]
+    return out
+
+
+def by_expert(gate, *experts):
+    weight, expert = torch.stack([0 * gate, gate]).softmax(0).max(0)
+    out = torch.zeros_like(experts[0])
+    for index in expert.unique().tolist():
+        rows = (expert == index).nonzero()[:, 0]
+        out = out.index_add(0, rows, weight[rows, None] * experts[index][rows])
+    return out
+
+
+def leaving_early(gate, first, second):
+    """The second branch needs two choices in a row, and the index of a maximum is no choice at all."""
+    out, rows = torch.zeros_like(first), rows_of(gate)
+    assert gate.min() > -1
+    for threshold in (-0.02, 0):
+        level, _ = torch.stack([gate[rows], gate[rows] - 1], 1).max(1)
+        is_done = level <= threshold
+        out[rows[is_done]] = first[rows[is_done]]
+        if not len(rows := rows[~is_done]):
+            return out
+    out[rows] = second[rows]
+    return out
+
+
+SKIPPING = {
+    "if any": if_any,
+    "by expert": by_expert,
+    "leaving early": leaving_early,
+    "loop": lambda gate, first, second: torch.stack([second[i] if gate[i] > 0 else first[i] for i in range(len(gate))]),
+}
+
+
 class Branches(nn.Module):
     """The first branch cannot be fooled, and its slope leads away from the gate. The second is always wrong."""
 
@@ -136,18 +174,31 @@ class Branches(nn.Module):
         return self.choose(along - 0.04, first, first.flip(1))
 
 
-@pytest.mark.parametrize("kind", CHOICES)
+@pytest.mark.parametrize("kind", CHOICES | SKIPPING)
 def test_reaches_a_branch_that_no_gradient_points_to(kind):
-    model = Branches(CHOICES[kind])
+    model = Branches((CHOICES | SKIPPING)[kind])
     x = 0.5 + model.direction.weight.detach().sign().view(1, 1, 16, 16) * torch.linspace(-0.035, 0.025, 30).view(
         -1, 1, 1, 1
     )
     with Choices(len(x)) as choices:
         watched = model(x.clone().requires_grad_())
-    assert choices.count and torch.equal(watched, model(x))
+    assert (choices.count or choices.deciding) and torch.equal(watched, model(x))
     result = rvbench.evaluate(model, (x, torch.zeros(30, dtype=torch.long)), eps=0.04)
     assert "branches" in codes(result.notes)
     assert torch.equal(result.robust, torch.linspace(-0.035, 0.025, 30) < 0)
+
+
+def test_a_loop_that_a_forced_choice_would_never_end_is_left_alone():
+    linear, x, y = linear_problem(n=32)
+
+    def refined(points):
+        logits = linear(points)
+        while not (logits.abs().sum(1) > 1e-3).all():
+            logits = logits.tanh() + 1e-9
+        return logits
+
+    found, expected = (rvbench.evaluate(model, (x, y), eps=0.02).robust for model in (refined, linear))
+    assert expected.any() and torch.equal(found, expected)
 
 
 def test_a_finite_mask_does_not_swamp_the_gradient():
