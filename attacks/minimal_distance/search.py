@@ -25,7 +25,8 @@ TRIALS, TRIAL_SHARE = 2, 0.12  # the nearest of those get a short run each, with
 LONG_SHARE, REFINING_SHARE, REFINING_RATE = 0.35, 0.2, 0.3
 DISTANT_STARTS = 16
 INSIDE, DEEPER, DEEPEST = 0.99, 6, 0.5  # cascade searches within such a share of each distance,
-LAST_GAIN, MOST_TURNS = 0.004, 24  # until the distances fall by less than this on average
+LAST_GAIN, PATIENCE = 0.004, 4  # until the distances have fallen by less than this on average, in so many turns
+MOST_TURNS = 24
 # A small gain on one image seldom changes the accuracy at a given radius, so it is worth fewer passes than usual.
 SCHEDULE = Schedule(price=1500, promise=0.1, least_patience=500, earned_patience=0, rough_norms=("l1", "l0"))
 
@@ -72,11 +73,10 @@ def _search_batch(target: Target, x: Tensor, y: Tensor, norm: str, steps: int) -
         if not len(rows := rows[nearest.distances[rows] > (norm == "l0")]):
             break
         _look_inside(target, boundary, nearest, rows, shares[rows], steps)
-        shares = (
-            shares.pow(DEEPER).clamp(min=DEEPEST).where(nearest.distances < history[-1], INSIDE)
-        )  # deeper after a gain
+        has_gained = nearest.distances < history[-1]
+        shares = shares.pow(DEEPER).clamp(min=DEEPEST).where(has_gained, INSIDE)
         history.append(nearest.distances)
-        if (history[-3:][0] / nearest.distances).log().nanmean() < LAST_GAIN:
+        if (history[-PATIENCE - 1 :][0] / nearest.distances).log().nanmean() < LAST_GAIN:
             break
     bisect(boundary, nearest, 0.97, 4)
     return x.index_put((right,), nearest.points)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from rvbench.attacks.cascade.attack import Cascade
 from rvbench.attacks.minimal_distance import nearest_adversarial
 from rvbench.attacks.minimal_distance.search import STEPS
 from rvbench.core.errors import UserError
@@ -22,7 +23,7 @@ from rvbench.records.schema import Json
 @dataclass(frozen=True)
 class MinimalDistance(Measure):
     kind = "distances"
-    version = 3
+    version = 1 + Cascade.version  # it rises with its own search, and with the attack that this runs
     expected_passes = 2 * STEPS
 
     norm: str

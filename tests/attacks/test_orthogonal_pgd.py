@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 from helpers import linear_problem
-from rvbench.attacks.orthogonal_pgd import OrthogonalPGD, without_component
+from rvbench.attacks.ascent import without_component
+from rvbench.attacks.orthogonal_pgd import OrthogonalPGD
 from rvbench.core.model import Guarded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
