@@ -13,7 +13,7 @@ VIT_TINY = {"pretrained": "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", "pre
 
 
 class WarmStart(Defense):
-    pretrained: str = ""  # a ViT of timm to start from: its name on the Hugging Face hub, or a folder
+    pretrained: str = ""  # a ViT to start from: one of timm by its name or folder, or a weight file of rvbench
     pretrained_hash: str = ""  # follows from `pretrained`. Being a setting, it finds trained weights without the hub
     epoch_size: int = 0  # images between two checkpoints; 0 is the whole training set
 

@@ -61,6 +61,7 @@ class MaskedEnsembleDefense(WarmStart, GuidedDetection):
     probe_every: int = 1  # the probe learns from every so many images of a batch
     adapt_epochs: int = 10  # on clean images and their labels; only from a pretrained ViT
     adapt_lr: float = 1.6e-3
+    adapt_encoder: bool = True  # false fits only the probe and the decoder, which keeps a robust start as it is
 
     added_settings = (
         "frozen_encoders",
@@ -69,6 +70,7 @@ class MaskedEnsembleDefense(WarmStart, GuidedDetection):
         "two_views",
         "adapt_epochs",
         "adapt_lr",
+        "adapt_encoder",
         "one_pass",
         "probe_every",
     )
@@ -216,7 +218,7 @@ class MaskedEnsembleDefense(WarmStart, GuidedDetection):
         assert model.probe
         return Stage(
             name="adaptation",
-            trains=nn.ModuleList([model.clean_encoder, model.decoder, model.probe]),
+            trains=nn.ModuleList([*[model.clean_encoder] * self.adapt_encoder, model.decoder, model.probe]),
             loss=partial(self.adaptation_loss, model),
             epochs=self.adapt_epochs,
             batch_size=self.batch_size,

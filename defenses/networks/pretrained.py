@@ -1,4 +1,4 @@
-"""The weights of a ViT that timm has published, carried over to small patches."""
+"""A ViT to start from: one that timm has published, carried over to small patches, or one that rvbench trained."""
 
 import hashlib
 import json
@@ -17,6 +17,7 @@ from rvbench.core.errors import UserError
 from rvbench.core.keys import digest
 from rvbench.defenses.networks.layers import Standardize
 from rvbench.defenses.networks.vit import Attention, LearnedEmbedding
+from rvbench.defenses.weight_files import read_weights
 
 _FILES = ["config.json", "model.safetensors"]
 _HEAD_WIDTH = 64  # the files do not give the number of heads, but timm's plain ViTs all have this
@@ -27,7 +28,26 @@ _PARTS |= {"mlp.0": "norm2", "mlp.1": "mlp.fc1", "mlp.3": "mlp.fc2"}
 
 
 @dataclass(frozen=True)
-class PretrainedViT:
+class TrainedViT:
+    source: str
+    tensors: dict[str, Tensor]
+    hash: str
+
+    def copy_to(self, normalize: Standardize, embedding: nn.Module, blocks: nn.Sequential) -> None:
+        """Fill an encoder that reads images through `normalize`. The head is left behind."""
+        encoder = nn.ModuleDict({"normalize": normalize, "embedding": embedding, "blocks": blocks})
+        tensors = {name: tensor for name, tensor in self.tensors.items() if not name.startswith("head.")}
+        shapes = [{name: tensor.shape for name, tensor in each.items()} for each in (tensors, encoder.state_dict())]
+        if shapes[0] != shapes[1] or not _has_timms_heads(blocks):
+            raise UserError(
+                f"{self.source} is not a ViT of this network's sizes, with heads of width {_HEAD_WIDTH}, for images "
+                "of this size. Choose weights of the arch timm_tiny or timm_small that fit."
+            )
+        encoder.load_state_dict(tensors)
+
+
+@dataclass(frozen=True)
+class TimmViT:
     source: str
     tensors: dict[str, Tensor]
     mean: Tensor  # of the normalisation that it expects, (3,)
@@ -49,7 +69,7 @@ class PretrainedViT:
         if (
             not isinstance(embedding, LearnedEmbedding)
             or (wanted, others) != (found, {"cls_token", "patch_embed", "pos_embed"})
-            or attention.heads * _HEAD_WIDTH != width
+            or not _has_timms_heads(blocks)
         ):
             raise UserError(
                 f"{self.source} is not a plain ViT of {len(layers)} layers of width {width} with {attention.heads} "
@@ -86,9 +106,20 @@ class PretrainedViT:
         embedding.class_token.copy_(self.tensors["cls_token"][0, 0] + self.tensors["pos_embed"][0, 0])
 
 
+PretrainedViT = TrainedViT | TimmViT
+
+
+def _has_timms_heads(blocks: nn.Module) -> bool:
+    layers = (layer for layer in blocks.modules() if isinstance(layer, Attention))
+    return all(layer.heads * _HEAD_WIDTH == layer.out.in_features for layer in layers)
+
+
 def read_vit(source: str) -> PretrainedViT:
-    """From a folder, or else from the Hugging Face hub by name."""
+    """From a weight file of rvbench, from a folder, or else from the Hugging Face hub by name."""
     folder = Path(source).expanduser()
+    if folder.suffix == ".safetensors":
+        tensors, description = read_weights(folder)
+        return TrainedViT(source, tensors, description["sha256"][:16])
     try:
         config, weights = (((folder if folder.exists() else _download(source)) / name).read_bytes() for name in _FILES)
         mean, std = (json.loads(config)["pretrained_cfg"][name] for name in ("mean", "std"))
@@ -100,7 +131,7 @@ def read_vit(source: str) -> PretrainedViT:
             f"the Hugging Face hub, or a folder with its {' and '.join(_FILES)}."
         ) from None
     hashed = digest(hashlib.sha256(weights).hexdigest(), mean, std)[:16]
-    return PretrainedViT(source, tensors, torch.tensor(mean), torch.tensor(std), hashed)
+    return TimmViT(source, tensors, torch.tensor(mean), torch.tensor(std), hashed)
 
 
 @cache

@@ -25,6 +25,7 @@ from rvbench.defenses.networks.pretrained import read_vit
 from rvbench.defenses.networks.vit import Attention, ClassTokenViT
 from rvbench.defenses.training.data import Split
 from rvbench.defenses.training.trainer import Trainer
+from rvbench.defenses.weight_files import write_weights
 
 CPU, MEAN, STD = torch.device("cpu"), [0.5, 0.4, 0.3], [0.2, 0.3, 0.4]
 BASELINES = ["pgd_at", "trades", "fat", "sub_at", "las_awp", "eat"]
@@ -114,6 +115,24 @@ def test_the_encoders_part_only_in_pre_training_and_the_history_has_the_evidence
         assert last["pre-training"].keys() & last["fine-tuning"].keys() >= {"adversarial_accuracy", "p_on_clean"}
         distances.append(last["fine-tuning"]["encoder_distance"])
     assert distances[0] < 1e-4 < 1e-2 < distances[1]
+
+
+def test_the_encoders_can_start_from_a_trained_defense_and_reach_pre_training_unchanged(tmp_path):
+    published(tmp_path / "vit")
+    robust = trainer_of("fat", tmp_path / "vit").train()
+    write_weights(tmp_path / "fat.safetensors", robust, {})
+    x, everything = torch.rand(5, 3, 8, 8), torch.arange(4).expand(5, 4)
+    expected = robust.blocks(robust._tokens(x))[:, 1:]
+    for adapts in (False, True):
+        shutil.rmtree(tmp_path / "training")
+        model = trainer_of("mae_ens", tmp_path / "fat.safetensors", pretrain_lr=1e-12, adapt_encoder=adapts).train()
+        for encoder in (model.clean_encoder, model.adversarial_encoder):
+            tokens = encoder(model.patches(model.normalize(x)), everything)
+            assert torch.allclose(tokens, expected, atol=1e-5) != adapts
+    for other in ({"encoder_depth": 3}, {"heads": 2}, {"channels": 1}):
+        shutil.rmtree(tmp_path / "training", ignore_errors=True)
+        with pytest.raises(UserError, match="not a ViT of this network's sizes"):
+            trainer_of("mae_ens", tmp_path / "fat.safetensors", **other).train()
 
 
 def test_a_variant_that_shares_pre_training_equals_its_own_training(tmp_path):
