@@ -1,7 +1,6 @@
 """A model from the function, class or object that a user names."""
 
 import ast
-import copy
 import inspect
 import re
 from collections.abc import Mapping
@@ -16,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from rvbench.core.errors import UserError, unknown_name
 from rvbench.core.seeds import seeded
-from rvbench.models.named import as_module, tensors_of
+from rvbench.models.named import as_module, copy_for_checkpoint, tensors_of
 from rvbench.models.sources import Source, users_code
 
 _handed_out: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()  # whether it was to get a checkpoint
@@ -59,7 +58,7 @@ class Builder:
         earlier = [_handed_out[module] for module in model.modules() if module in _handed_out and tensors_of(module)]
         if earlier and for_checkpoint:
             with users_code(f"Copying the model of {self.spec}"):
-                model = copy.deepcopy(model)
+                model = copy_for_checkpoint(model)
         elif any(earlier):
             raise UserError(
                 f"{self.spec} uses a global model, whose weights a checkpoint has replaced. Give --weights, or name a "

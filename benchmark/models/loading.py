@@ -1,6 +1,5 @@
 """A user's own model, from what they type after --model."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from rvbench.models.checkpoints import read_checkpoints
 from rvbench.models.hubs import hf_model, timm_model
 from rvbench.models.left_behind import refuse_lost_normalizer
 from rvbench.models.model_files import refuse_programs
-from rvbench.models.named import NamedModel, as_module
+from rvbench.models.named import NamedModel, as_module, copy_for_checkpoint
 from rvbench.models.names import model_name
 from rvbench.models.normalization import Normalize, normalized, user_normalization
 from rvbench.models.series import SUFFIXES
@@ -67,7 +66,7 @@ def _load_live(model: Any, weights: Path | None, arguments: Mapping[str, Any], n
         raise UserError("--model-arg is for a model that is given as text. This one is built already.")
     if weights and not isinstance(model, nn.Module):
         raise UserError("--weights cannot be loaded into a function. Give the module itself.")
-    return _Built(as_module(copy.deepcopy(model) if weights else model), normalize)  # the caller's keeps its weights
+    return _Built(as_module(copy_for_checkpoint(model) if weights else model), normalize)
 
 
 def _load_text(given: Any, weights: Path | None, arguments: Mapping[str, Any], normalize: Normalize | None) -> _Built:

@@ -1,5 +1,6 @@
 """A model under evaluation: its name, and whatever a user gave as a module."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,6 +9,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from rvbench.core.code_digest import closure_of, is_library, names_in
 from rvbench.core.errors import Finding, UserError
@@ -99,6 +101,19 @@ def as_module(model: Any) -> nn.Module:
     if not callable(model) or isinstance(model, type):
         raise UserError(f"Expected a torch.nn.Module, or a function from images to logits, but got {model!r:.80}.")
     return FunctionModel(model)
+
+
+def copy_for_checkpoint(model: nn.Module) -> nn.Module:
+    """A copy shares the functions that its modules hold, and those may go on calling the original's layers."""
+    twin, originals = copy.deepcopy(model), {module for module in model.modules() if tensors_of(module)}
+    for value in tree_leaves([vars(module) for module in twin.modules()]):
+        if isinstance(value, FunctionType | partial) and originals.intersection(_modules_used_by(value)):
+            raise UserError(
+                f"The model holds a function, {getattr(value, '__qualname__', 'a partial')}, that would not use the "
+                "weights of --weights. Make it a method, or give --model FILE.py:NAME for a function that makes a new "
+                "model."
+            )
+    return twin
 
 
 def tensors_of(model: nn.Module) -> list[Tensor]:

@@ -4,6 +4,7 @@ import random
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 import rvbench
 from helpers import Linear, cli, cli_json, linear_problem
 from rvbench.attacks.gradients.fast_copy import drop_fast_copy, fast_copy
+from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 from rvbench.data.images import TensorImages
 from rvbench.evaluation.engine.loop import Engine
@@ -151,6 +153,7 @@ def test_a_measure_has_larger_shards_on_a_gpu(device, shards):
     images = TensorImages(torch.zeros(640, 1, 6, 6), torch.zeros(640).long())
     conditions = Conditions(images=images, dataset="", profile="quick", seed=0, device=torch.device(device))
     subject = Subject(Model.of(NamedModel("net", Linear())), conditions)
+    subject.prepared = SimpleNamespace(target=Target(subject.model))
     assert len(PerImage(subject, Certification(Threat("linf", 0.1))).slices) == shards
 
 

@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from torch import nn
 from torchvision.transforms import Normalize
 
+import rvbench
 from helpers import Linear, cli_json, linear_problem, refusal
 
 MODEL, X, Y = linear_problem(2)
@@ -241,3 +242,24 @@ def test_the_advice_for_the_zoo_fits_what_is_missing(missing, cure, zoo, monkeyp
     Path("site/robustbench/__init__.py").write_text(f"import {missing}")
     monkeypatch.setitem(sys.modules, missing, None)
     assert cure in refusal(*RUN, "--model", "robustbench:Ours")
+
+
+def test_a_live_model_whose_lambda_would_keep_the_old_weights_is_refused():
+    class Net(nn.Sequential):
+        def __init__(self, bound):
+            super().__init__(nn.Flatten(), nn.Linear(WEIGHT.shape[1], 2))
+            self.last = self.layer if bound else lambda features: self[1](features)
+
+        def layer(self, features):
+            return self[1](features)
+
+        def forward(self, x):
+            return self.last(self[0](x))
+
+    torch.save(STATE, "state.pt")
+    np.savez("live.npz", x=X.numpy(), y=Y.numpy())
+    run = partial(rvbench.run, dataset="live.npz", weights="state.pt", eps=0.02)
+    with pytest.raises(rvbench.UserError, match="Make it a method"):
+        run(model=Net(bound=False))
+    (record,) = run(model=Net(bound=True))
+    assert (record["clean_accuracy"], record["robust_accuracy"]) == EXACT

@@ -89,6 +89,18 @@ def test_under_batch_statistics_the_figure_is_that_of_the_returned_batch(model):
     assert torch.equal(result.robust, model(result.x_adv).argmax(1) == y) and 0 < result.robust_accuracy < 1
 
 
+@pytest.mark.parametrize("size", [100, 300])
+def test_under_batch_statistics_no_shard_cuts_a_batch(size):
+    _, x, _ = linear_problem(5, n=300)
+    model = nn.Sequential(MODEL, nn.BatchNorm1d(5, track_running_stats=False))
+
+    def answers(images):
+        return torch.cat([model(batch).argmax(1) for batch in images.split(size)])
+
+    result = rvbench.evaluate(model, (x, answers(x)), "fgsm", EPS, batch_size=size)
+    assert torch.equal(result.robust, answers(result.x_adv) == answers(x)) and 0 < result.robust_accuracy < 1
+
+
 def test_batch_statistics_are_noticed_where_all_batches_are_much_alike():
     x = torch.rand(32, 1, 24, 24, generator=torch.Generator().manual_seed(0)) * torch.tensor([0.5, 1] * 16).view(
         -1, 1, 1, 1

@@ -1,5 +1,6 @@
 """One stored record: looked up by its key, or else computed in shards, each of which is stored as it ends."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -84,7 +85,15 @@ class Measurement(Task):
     @cached_property
     def slices(self) -> list[slice]:
         """The images of each shard."""
-        return self.conditions.shard_slices(self.shard_size)
+        return self.cut_images()
+
+    def cut_images(self) -> list[slice]:
+        """No batch is cut in two where a model uses its statistics."""
+        slices = self.conditions.shard_slices(self.shard_size)
+        companies = [each.prepared.target.company for each in self.subjects]
+        batch = max(1 if company is None else len(company) for company in companies)
+        size, n = math.ceil(slices[0].stop / batch) * batch, slices[-1].stop
+        return [slice(start, min(start + size, n)) for start in range(0, n, size)]
 
     def count(self, index: int) -> int:
         return self.slices[index].stop - self.slices[index].start

@@ -124,7 +124,7 @@ class Transfer(Measurement):
     @cached_property
     def slices(self) -> list[slice]:
         """Those of the first row of the matrix, then those of the second, and so on."""
-        return self.conditions.shard_slices(self.shard_size) * len(self.subjects)
+        return self.cut_images() * len(self.subjects)
 
     def before_key(self) -> Steps:
         yield [self.members]
