@@ -13,7 +13,9 @@ def remark_on(search: Search, *, has_settled: bool) -> None:
     ]
     shown = drops[:-1][:: -(-len(drops) // (_SHOWN - 1))] + drops[-1:]
     curve = ", ".join(f"{entry.left:,} after {entry.passes:,}" for entry in shown)
-    ending = f" None fell in the last {last.passes - drops[-1].passes:,}." if last.left else ""
+    ending = (
+        f" None fell in the last {last.passes - drops[-1].passes:,}." if last.left and last is not drops[-1] else ""
+    )
     target.note("settling", f"Images {'undecided' if target.randomized else 'left'}, by passes: {curve}.{ending}")
     if not last.left:
         return
