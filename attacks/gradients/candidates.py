@@ -105,7 +105,7 @@ def _choice_views(target: Target, plain: View, probe: Tensor, y: Tensor) -> list
         followed = len(branches.scores) if branches.barred is not None and branches.scores.requires_grad else 0
         if choices.deciding and outputs.scores.requires_grad and not target.randomized:
             for alone in (False, True) if choices.deciding >= len(points) else (False,):
-                if routes := attempt(partial(route_view, plain, points, followed, alone=alone)):
+                if routes := attempt(partial(route_view, plain, target.ledger, points, followed, alone=alone)):
                     return [_tracked(routes)]
         if followed:
             return [_tracked(View(forward, "branches", "every branch of the model's choices", error=plain.error))]

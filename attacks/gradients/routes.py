@@ -17,6 +17,7 @@ from rvbench.attacks.gradients.choices import MOST_OUTCOMES, SHARP, option_leads
 from rvbench.attacks.gradients.goals import Outputs
 from rvbench.attacks.gradients.views import View
 from rvbench.core.devices import attempt
+from rvbench.core.target import Ledger
 
 Route = tuple[int | None, ...]  # None leaves a choice to the model
 
@@ -57,7 +58,7 @@ class _Forced(TorchFunctionMode):
         return type(result)((values, torch.full_like(result.indices, option)))
 
 
-def route_view(plain: View, probe: Tensor, followed: int, *, alone: bool) -> View | None:
+def route_view(plain: View, ledger: Ledger, probe: Tensor, followed: int, *, alone: bool) -> View | None:
     """None if there are too many routes, or if the `followed` branches of a single pass show as much.
 
     With `alone`, each image goes through the model by itself, as a model that loops over its images needs.
@@ -67,8 +68,12 @@ def route_view(plain: View, probe: Tensor, followed: int, *, alone: bool) -> Vie
         return points.split(1 if alone else len(points))
 
     def run(points: Tensor, route: Route) -> _Pass:
-        with _Forced(route, len(points), alone) as forced:
-            return _Pass(plain.forward(points, 1).scores, forced.leads, forced.calls)
+        non_finite = ledger.non_finite  # a branch need not be finite on images that do not take it
+        try:
+            with _Forced(route, len(points), alone) as forced:
+                return _Pass(plain.forward(points, 1).scores, forced.leads, forced.calls)
+        finally:
+            ledger.non_finite = non_finite
 
     @cache
     def trial(route: Route) -> _Pass | None:
@@ -99,7 +104,10 @@ def route_view(plain: View, probe: Tensor, followed: int, *, alone: bool) -> Vie
         return torch.cat([each.scores for each in passes]), torch.stack(against)
 
     def forward(points: Tensor, draws: int) -> Outputs:
-        scores, barred = (torch.cat(each, 1) for each in zip(*map(every_route, parts(points)), strict=True))
+        # A choice that cannot be forced may give this batch other routes than the probe had.
+        if (found := attempt(lambda: list(map(every_route, parts(points))))) is None:
+            return plain.forward(points, draws)
+        scores, barred = (torch.cat(each, 1) for each in zip(*found, strict=True))
         with torch.no_grad():
             return plain.forward(points, draws)._replace(scores=scores, barred=barred)
 

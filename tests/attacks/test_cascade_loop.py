@@ -201,6 +201,24 @@ def test_a_loop_that_a_forced_choice_would_never_end_is_left_alone():
     assert expected.any() and torch.equal(found, expected)
 
 
+@pytest.mark.parametrize("trouble", ["undefined where not taken", "behind a choice without a gradient"])
+def test_forcing_a_route_never_stops_a_run_that_would_work(trouble):
+    linear, x, y = linear_problem(n=32)
+
+    def model(points):
+        logits = linear(points)
+        rows, excess = rows_of(logits), logits[:, 0] - logits[:, 1]
+        if trouble == "behind a choice without a gradient" and len(rows) > 4:
+            rows = rows[excess.detach().abs() > 1e9]
+        if len(rows := rows[excess[rows] > 0]):
+            factor = excess[rows].sqrt() if trouble == "undefined where not taken" else excess[rows].abs()
+            logits = logits.index_put((rows,), (1 + factor[:, None]) * logits[rows])
+        return logits
+
+    result = rvbench.evaluate(model, (x, y), eps=0.02)
+    assert "branches" in codes(result.notes) and torch.equal(result.robust, linear.exactly_robust(x, y, 0.02))
+
+
 def test_a_finite_mask_does_not_swamp_the_gradient():
     def gradient(fill):
         x = linear_problem(n=4)[1].flatten(1).requires_grad_()
