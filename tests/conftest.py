@@ -6,6 +6,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import pytest
 import torch
 
+from rvbench.api.entries import REGISTRIES
 from rvbench.core.devices import keep_freed_memory
 
 torch.set_num_threads(1)
@@ -25,6 +26,16 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.delenv("RVBENCH_DATA", raising=False)
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def own_methods():
+    """What a test registers ends with it. Built-in methods stay, since their modules are imported only once."""
+    before = {registry: dict(registry._entries) for registry in REGISTRIES.values()}
+    yield
+    for registry, entries in before.items():
+        built_in = {name: each for name, each in registry._entries.items() if each.__module__.startswith("rvbench.")}
+        registry._entries = entries | built_in
 
 
 @pytest.fixture

@@ -4,15 +4,12 @@ import pytest
 
 import rvbench
 from helpers import ROOT
-from rvbench.attacks import attacks
 from rvbench.defenses import defenses
 
 PAGES = [page for folder in ("", "results", "docs") for page in sorted((ROOT / folder).glob("*.md"))]
 
 
-def test_the_extension_guide_runs(monkeypatch):
-    for registry in (attacks, defenses):
-        monkeypatch.setattr(registry, "_entries", dict(registry._entries))
+def test_the_extension_guide_runs():
     blocks, names = (
         re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S),
         {"__name__": __name__},

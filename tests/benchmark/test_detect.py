@@ -8,7 +8,6 @@ import rvbench
 from helpers import ROOT, cli, cli_json, refusal
 from rvbench.core.target import Target
 from rvbench.data import open_dataset
-from rvbench.defenses.detectors import detectors
 from rvbench.evaluation.judge import judge
 from rvbench.evaluation.measures.detection import Readings
 from rvbench.records.detection import (
@@ -165,8 +164,7 @@ def test_detectors_are_listed_with_citations():
     assert all(entry["citation"] and entry["settings"]["false_positive_rate"] == 0.05 for entry in listed)
 
 
-def test_the_detector_in_the_manual_runs(without_cascade, monkeypatch):
-    monkeypatch.setattr(detectors, "_entries", dict(detectors._entries))
+def test_the_detector_in_the_manual_runs(without_cascade):
     exec(
         (ROOT / "docs" / "detectors.md").read_text().split("```python")[-1].partition("```")[0], {"__name__": __name__}
     )

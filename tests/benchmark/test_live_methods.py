@@ -16,7 +16,6 @@ from rvbench.attacks import attacks
 from rvbench.attacks.pgd import PGD
 from rvbench.catalogue.setup import Setup
 from rvbench.core import progress
-from rvbench.defenses import defenses
 from rvbench.defenses.detectors import detectors
 
 MODEL, X, Y = linear_problem(2)
@@ -37,9 +36,7 @@ class OneStep(rvbench.Attack):
 
 
 @pytest.fixture(autouse=True)
-def workspace(isolated, monkeypatch):
-    for registry in (attacks, defenses):
-        monkeypatch.setattr(registry, "_entries", dict(registry._entries))
+def workspace(isolated):
     np.savez("set.npz", x=X.numpy(), y=Y.numpy())
     Path("net.py").write_text("from helpers import Linear\ndef build():\n    return Linear(2)\n")
 

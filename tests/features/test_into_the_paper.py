@@ -8,7 +8,6 @@ import pytest
 
 import rvbench
 from helpers import ROOT, SHARED, Linear, cli, linear_problem, needs_shared, refusal
-from rvbench.attacks import attacks
 
 OWN = "--model", "helpers:Linear", "--dataset", "data.npz"
 
@@ -37,8 +36,7 @@ def test_every_attack_from_a_paper_can_be_cited(robust):
     assert f"version: {version('rvbench')}\n" in (ROOT / "CITATION.cff").read_text()
 
 
-def test_an_installed_plug_in_is_not_cited_as_rvbenchs(robust, monkeypatch):
-    monkeypatch.setattr(attacks, "_entries", dict(attacks._entries))
+def test_an_installed_plug_in_is_not_cited_as_rvbenchs(robust):
 
     class Theirs(rvbench.get_attack("fgsm")):
         __module__, citation = "numpy.attacks", "Lee, 2027"

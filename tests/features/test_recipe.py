@@ -7,7 +7,6 @@ import pytest
 
 import rvbench
 from helpers import cli_json, refusal
-from rvbench.defenses import defenses
 
 TRAIN = "train", "--defense", "trades", "--dataset", "data.npz", "--profile", "quick", "--batch-size", 10
 
@@ -23,8 +22,7 @@ def images():
     np.savez("extra.npz", image=np.concatenate([bright[:20], dark[50:]]), label=y[:30])
 
 
-def test_each_batch_has_its_share_of_extra_images_and_no_test_image(monkeypatch):
-    monkeypatch.setattr(defenses, "_entries", dict(defenses._entries))
+def test_each_batch_has_its_share_of_extra_images_and_no_test_image():
 
     class Watched(rvbench.get_defense("trades")):
         def loss(self, model, batch):
