@@ -15,6 +15,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from rvbench.attacks.gradients.safe_backward import with_safe_backward
 from rvbench.core.devices import attempt, has_fast_bfloat16
+from rvbench.core.linear import Linear, mkl_is_slow
 from rvbench.core.model import Guarded, are_same_answers
 from rvbench.core.precision import true_float32
 from rvbench.core.seeds import seeded
@@ -25,17 +26,20 @@ _BFLOAT16_PAYS_FROM = 20_000_000
 
 
 def fast_copy(target: Target, x: Tensor, *, safe_backward: bool = True) -> Target:
-    """The target with batch norm folded and channels last, as far as that leaves its answers the same.
+    """The target with batch norm folded, channels last and faster linear layers, if its answers stay the same.
 
     With `safe_backward`, a model whose backward raises is wrapped so that it does not.
     """
     if "fast_copy" not in target.memo:
         with seeded("fast copy"):
             probe = torch.rand_like(x[:1].expand(4, -1, -1, -1), memory_format=torch.contiguous_format)
-        model = target.model
+        model, changes = target.model, list[Callable[[Target, Tensor], None]]()
         if any(isinstance(module, nn.Conv2d) for module in model.modules()):
-            for change in (_fold_batch_norm, _use_channels_last):
-                model = _if_equivalent(replace(target, model=model), change, probe)
+            changes += [_fold_batch_norm, _use_channels_last]
+        if x.is_cpu and mkl_is_slow() and any(map(_is_large_linear, model.modules())):
+            changes += [_bypass_mkl]
+        for change in changes:
+            model = _if_equivalent(replace(target, model=model), change, probe)
         target.memo["fast_copy"] = model
     fast = replace(target, model=target.memo["fast_copy"])
     return with_safe_backward(fast, x) if safe_backward else fast
@@ -129,6 +133,16 @@ def _use_channels_last(target: Target, probe: Tensor) -> None:
     for module in target.model.modules():
         if isinstance(module, nn.Conv2d):
             module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+
+
+def _is_large_linear(module: nn.Module) -> bool:
+    """A quantised layer may differ from a plain one only in the type of its weights."""
+    return type(module) is nn.Linear and type(module.weight) is nn.Parameter and module.weight.numel() >= 1 << 15
+
+
+def _bypass_mkl(target: Target, probe: Tensor) -> None:
+    for module in filter(_is_large_linear, target.model.modules()):
+        module.__class__ = Linear
 
 
 def _work(target: Target, image: Tensor) -> int:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rvbench.core.errors import UserError
+from rvbench.core.linear import Linear
 from rvbench.defenses.networks.layers import Network, Standardize, Task
 
 
@@ -71,8 +72,8 @@ class Attention(nn.Module):
         if heads < 1 or width % heads:
             raise UserError(f"A width of {width} cannot be split among {heads} heads. Change one of the two.")
         self.heads = heads
-        self.qkv = nn.Linear(width, 3 * width)
-        self.out = nn.Linear(width, width)
+        self.qkv = Linear(width, 3 * width)
+        self.out = Linear(width, width)
 
     def forward(self, tokens: Tensor, bias: Tensor | None = None, first: int | None = None) -> Tensor:
         """softmax((Q K' + bias) / sqrt(d)) V, with `bias` of shape (B, heads, M, M), for all or the `first` tokens."""
@@ -93,7 +94,7 @@ class Block(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.attention = Attention(width, heads)
         hidden = mlp_ratio * width
-        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
+        self.mlp = nn.Sequential(nn.LayerNorm(width), Linear(width, hidden), nn.GELU(), Linear(hidden, width))
 
     def forward(self, tokens: Tensor, bias: Tensor | None = None) -> Tensor:
         tokens = tokens + self.attention(self.norm(tokens), bias)
@@ -141,11 +142,14 @@ class ClassTokenViT(ViT):
     embedding_type = LearnedEmbedding
     embedding: LearnedEmbedding
 
-    def features(self, x: Tensor) -> Tensor:
-        """Nothing reads the patches after the last block, so that block computes the class token alone."""
+    def features(self, x: Tensor, visible: Tensor | None = None) -> Tensor:
+        """From all patches, or from those whose indices are `visible`."""
         *_, last, norm = self.blocks
         assert isinstance(last, Block)
-        return norm(last.first_token(self.blocks[:-2](self._tokens(x))))
+        # Nothing reads the patches after the last block, so that block computes the class token alone.
+        return norm(last.first_token(self.blocks[:-2](self._tokens(x, visible))))
 
-    def _tokens(self, x: Tensor) -> Tensor:
-        return self.embedding.with_class_token(super()._tokens(x))
+    def _tokens(self, x: Tensor, visible: Tensor | None = None) -> Tensor:
+        tokens = super()._tokens(x)
+        seen = tokens if visible is None else tokens.take_along_dim(visible[..., None], 1)
+        return self.embedding.with_class_token(seen)
