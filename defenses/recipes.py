@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from rvbench.core.code_digest import code_digests
 from rvbench.core.errors import UserError
-from rvbench.core.files import cache_folder, in_clone
+from rvbench.core.files import cache_folder
 from rvbench.core.keys import digest
 from rvbench.core.method import Method
 from rvbench.core.privacy import is_cut, without_paths
@@ -26,9 +26,7 @@ from rvbench.defenses.base import Defense, defenses
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.training.data import Split
 from rvbench.defenses.training.trainer import Trainer
-from rvbench.defenses.weight_files import read_weights, write_weights
-
-SHIPPED = Path(__file__).with_name("shipped")
+from rvbench.defenses.weight_files import read_weights, shipped_file, write_weights
 
 Loaded = TypeVar("Loaded")
 
@@ -151,12 +149,6 @@ class Recipe(BaseRecipe[Trained]):
         }
         self.write(model, description)
         return self.load(self.cached_path)
-
-
-def shipped_file(name: str) -> Path:
-    """The package has the weights of `quick`, and the clone's folder weights/ has the larger ones."""
-    packaged = SHIPPED / name
-    return packaged if packaged.exists() else (in_clone("weights") or SHIPPED) / name
 
 
 def weight_settings(method: Method) -> dict[str, Any]:

@@ -9,11 +9,18 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from rvbench.core.errors import UserError
-from rvbench.core.files import atomic_write
+from rvbench.core.files import atomic_write, in_clone
 from rvbench.core.fingerprint import tensor_digest
 from rvbench.core.privacy import without_paths
 
 WEIGHTS_VERSION = 1
+SHIPPED = Path(__file__).with_name("shipped")
+
+
+def shipped_file(name: str) -> Path:
+    """The package has the weights of `quick`, and the clone's folder weights/ has the larger ones."""
+    packaged = SHIPPED / name
+    return packaged if packaged.exists() else (in_clone("weights") or SHIPPED) / name
 
 
 def _checksum(tensors: dict[str, Tensor]) -> str:

@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 from helpers import ROOT, cli
-from rvbench.defenses.recipes import SHIPPED, shipped_file
-from rvbench.defenses.weight_files import read_weights
+from rvbench.defenses.weight_files import SHIPPED, read_weights, shipped_file
 
 SOURCES = ("core", "attacks", "defenses", "benchmark", "results", "weights")
 OFFLINE = "import socket; socket.socket.connect = None; from rvbench.cli import main; main()"

@@ -10,8 +10,9 @@ from rvbench.core.radius import format_eps
 STRONGEST = "cascade"  # joins the paper's attacks in every worst case
 ATTACKED = ("robust", "transfer", "detection")  # the kinds of cell that have a worst case
 ALL_CLEAN = "all_clean"  # the kind of a clean cell that has more images than any attack
+ONLY_FOR_CRAFTING = ("mean_logits",)  # the points found on these views are scored on the model as it is
 
-_ADDED = ("attack_settings", "view")  # stored keys began without these
+_ADDED = ("attack_settings", "view", "source")  # stored keys began without these
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,7 @@ class CellSpec:
     parts: tuple[str, ...] = ()  # submodules
     attack_settings: tuple[tuple[str, Any], ...] = ()  # over those of the paper's protocol
     view: str = ""  # a changed model to attack; see reproduction/controls.py
+    source: str = ""  # another defense, on which the examples are made
 
     @property
     def job(self) -> "CellSpec":
@@ -41,7 +43,14 @@ class CellSpec:
 
     @property
     def strongest(self) -> "CellSpec":
-        return replace(self, attack=STRONGEST, attack_settings=(), view="")
+        scored = "" if self.view in ONLY_FOR_CRAFTING else self.view
+        return replace(self, attack=STRONGEST, attack_settings=(), view=scored, source="")
+
+    @property
+    def start(self) -> "CellSpec | None":
+        """In a cell, the setting `pretrained` names a defense, and stands for its weights at the same scale."""
+        name = dict(self.settings).get("pretrained")
+        return replace(self, defense=name, settings=(), view="", source="") if name else None
 
     def keyed_fields(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value or name not in _ADDED}

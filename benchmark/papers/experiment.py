@@ -29,8 +29,13 @@ class Departure:
     methods: Sequence[str]  # defenses or detectors
     profiles: Sequence[str]
     setting: str = ""  # a result that was measured with this setting off does not depart
+    unless: Mapping[str, Any] = field(default_factory=dict)  # nor does one with these settings
     otherwise: str = ""  # stated beside such a result
     confound: str = ""  # why it keeps a claim about robustness from being tested
+
+    def applies_to(self, settings: Mapping[str, Any]) -> bool:
+        is_excepted = bool(self.unless) and self.unless.items() <= settings.items()
+        return (not self.setting or bool(settings.get(self.setting))) and not is_excepted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,7 +165,7 @@ class Paper:
     def image_count(self, scale: Scale, spec: CellSpec) -> int:
         """With another --n, a profile's counts change in proportion, up to the largest of them."""
         counts = self.plans.get(scale.profile, Plan()).images
-        count = counts.get(spec.kind, counts.get(spec.attack))
+        count = None if spec.source else counts.get(spec.kind, counts.get(spec.attack))  # a source is cheap to attack
         if count is None:
             return scale.n
         return min(math.ceil(count * scale.n / self.images[scale.profile]), max(scale.n, *counts.values()))

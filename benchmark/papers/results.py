@@ -195,7 +195,9 @@ class Results:
             return []
         records = filter(None, map(self.record, specs))
         used = [record.get("provenance", {}).get("defense_settings") or {} for record in records]
-        return [not departure.setting or bool(settings.get(departure.setting)) for settings in used] or [True]
+        if not used:
+            return [departure.applies_to({departure.setting: True, **dict(spec.settings)}) for spec in specs]
+        return list(map(departure.applies_to, used))
 
     def _on_fewer_images(self, run: Json, model_keys: Container[str]) -> list[Json]:
         """This scale's costly attacks on the same model and threat, whose images are among those of `run`."""

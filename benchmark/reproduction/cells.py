@@ -14,12 +14,12 @@ from rvbench.evaluation.kept_points import Keep
 from rvbench.evaluation.measures.attack import Cell
 from rvbench.evaluation.measures.detection import detections, unaware_cells
 from rvbench.evaluation.measures.transfer import Members, Transfer
-from rvbench.papers.cells import ATTACKED, STRONGEST, CellSpec
+from rvbench.papers.cells import ATTACKED, ONLY_FOR_CRAFTING, STRONGEST, CellSpec
 from rvbench.papers.experiment import Exhibit
 from rvbench.papers.results import ENTRIES, entry_key, fingerprint, write_entry
 from rvbench.records.schema import Json
 from rvbench.reproduction import observations
-from rvbench.reproduction.controls import ONLY_FOR_CRAFTING, viewed
+from rvbench.reproduction.controls import viewed
 from rvbench.reproduction.paper_run import PaperRun, job_label
 
 Made = TypeVar("Made")
@@ -60,6 +60,9 @@ class Tasks:
         if job.kind == "transfer":
             members = self._shared(job, "members", lambda: Members([run.model(job)], run.conditions(job)))
             return Transfer(members, attack, threat, label=label)
+        if job.source:
+            source = self._subject(replace(job, defense=job.source, settings=()))
+            return Cell(self._subject(job), attack, threat, source=source, label=label)
         if job.view in ONLY_FOR_CRAFTING:
             return Cell(self._subject(job), attack, threat, source=self._subject(job, job.view), label=label)
         return Cell(self._subject(job, job.view), attack, threat, label=label)
@@ -114,8 +117,9 @@ class PaperCell(Task):
         elif job.kind == "size":  # whose keys are the names of a model's parts
             self._contents = {"observed": observations.size(paper_run, job)}
         else:
+            observed = yield from self._observed()
             origin = {"provenance": {"defense_settings": paper_run.method(job).keyed_settings()}}
-            self._contents = {"observed": origin | (yield from self._observed())}
+            self._contents = {"observed": origin | observed}
 
     def keep(self) -> None:
         paper_run = self.tasks.paper_run

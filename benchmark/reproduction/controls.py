@@ -10,7 +10,9 @@ from rvbench.core.model import Ensemble
 from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
+from rvbench.defenses.mae.mae_ens import MaskedEnsembleDefense
 from rvbench.defenses.mae.model import MaskedAdaptiveEnsemble, visible_patches
+from rvbench.defenses.networks.vit import ClassTokenViT
 from rvbench.evaluation.engine.models import Model
 from rvbench.models.named import NamedModel
 
@@ -48,6 +50,20 @@ class FixedMasks(nn.Module):
         return self.model.head(self.model.pooled(x, (first, second)).to(x.dtype))
 
 
+class RandomMasks(nn.Module):
+    """A trained ViT that sees a fresh share of the patches in each pass, as an encoder of the masked ensemble does."""
+
+    randomized = True
+
+    def __init__(self, model: ClassTokenViT) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        visible = visible_patches(len(x), self.model.patches.count, MaskedEnsembleDefense.mask_ratio, x.device)
+        return self.model.head(self.model.features(x, visible))
+
+
 class MeanLogits(nn.Module):
     """In a vote by probabilities, the least confident member supplies nearly all the gradient. Here each does."""
 
@@ -60,13 +76,17 @@ class MeanLogits(nn.Module):
 
 
 ATTACKS = {"fgsm_log_odds": LogOddsFGSM, "pgd_margin": MarginPGD}
-VIEWS: dict[str, type[nn.Module]] = {"fixed_masks": FixedMasks, "mean_logits": MeanLogits}
-ONLY_FOR_CRAFTING = ("mean_logits",)  # the points found on these views are scored on the model as it is
+VIEWS: dict[str, type[nn.Module]] = {"fixed_masks": FixedMasks, "random_masks": RandomMasks, "mean_logits": MeanLogits}
+
+
+def with_view(named: NamedModel, view: str) -> NamedModel:
+    name, settings = _view_name(named.name, view), {**(named.settings or {}), "view": view}
+    return NamedModel(name, VIEWS[view](named.model).eval(), settings=settings, changes=named.changes)
 
 
 def viewed(model: Model, view: str) -> Model:
-    def changed() -> NamedModel:
-        settings = {**(model.named.settings or {}), "view": view}
-        return NamedModel(name, VIEWS[view](model.named.model).eval(), settings=settings, changes=model.named.changes)
+    return Model(_view_name(model.name, view), lambda: with_view(model.named, view), base=model)
 
-    return Model(name := f"{model.name} with {view.replace('_', ' ')}", changed, base=model)
+
+def _view_name(name: str, view: str) -> str:
+    return f"{name} with {view.replace('_', ' ')}"

@@ -19,6 +19,7 @@ from rvbench.evaluation.prepared import prepare
 from rvbench.papers.cells import CellSpec
 from rvbench.records.schema import Json
 from rvbench.reproduction.activity import activity
+from rvbench.reproduction.controls import with_view
 from rvbench.reproduction.paper_run import PaperRun
 
 PICTURES = 4
@@ -48,7 +49,7 @@ def history(paper_run: PaperRun, job: CellSpec) -> Json:
 def all_clean(paper_run: PaperRun, job: CellSpec) -> Json:
     conditions = paper_run.conditions(job)
     named = named_defense(paper_run.trained(job), paper_run.setup(job).data, paper_run.scale.profile)
-    with prepare(named, conditions) as prepared:
+    with prepare(with_view(named, job.view) if job.view else named, conditions) as prepared:
         outcomes = prepared.clean_in_one_draw()
         measured = {"n": len(outcomes), "clean_accuracy": outcomes.accuracy, "outcomes": {"clean": outcomes.to_json()}}
         return measured | {"warnings": [], "provenance": prepared.provenance(paper_run.setup(job).store)}

@@ -28,7 +28,7 @@ from rvbench.reproduction import controls
 
 def job_label(job: CellSpec) -> str:
     method = labelled(job.detector or job.defense, dict(job.settings) | ({"view": job.view} if job.view else {}))
-    return f"{method} on {job.dataset}"
+    return f"{method} on {job.dataset}" + f", examples from {job.source}" * bool(job.source)
 
 
 def _attack_type(name: str) -> type[Attack]:
@@ -38,7 +38,7 @@ def _attack_type(name: str) -> type[Attack]:
 def methods_of(jobs: Iterable[CellSpec]) -> dict[str, type[Method]]:
     methods: dict[str, type[Method]] = {}
     for job in jobs:
-        methods[job.defense] = defenses[job.defense]
+        methods |= {name: defenses[name] for name in (job.defense, job.source, job.start and job.start.defense) if name}
         methods |= {job.attack: _attack_type(job.attack)} if job.attack else {}
         if job.detector:
             methods |= {job.detector: detectors[job.detector]} | {name: attacks[name] for name in AWARE_ATTACKS}
@@ -61,6 +61,7 @@ class PaperRun:
 
     def settings(self, method: str, job: CellSpec) -> dict[str, Any]:
         own = dict(job.settings) if method == (job.detector or job.defense) else {}
+        own.pop("pretrained", None)  # see `_with_start`
         own |= dict(job.attack_settings) if method == job.attack else {}
         fixed, typed = {**self.paper.attack_settings.get(method, {}), **own}, self.overrides.get(method, {})
         if clashes := sorted(fixed.keys() & typed.keys()):
@@ -78,7 +79,15 @@ class PaperRun:
     def method(self, job: CellSpec) -> Method:
         """The job's detector, or else its defense."""
         name, family = job.detector or job.defense, self.setup(job).data.family
-        return methods_of([job])[name].create(self.scale.profile, family, **self.settings(name, job))
+        return methods_of([job])[name].create(self.scale.profile, family, **self._with_start(name, job))
+
+    def _with_start(self, method: str, job: CellSpec) -> dict[str, Any]:
+        """The settings, with the weights that the job starts from. A dry run may lack those."""
+        recipe = job.start and self.recipe(job.start)
+        if not recipe or not (file := recipe.existing_file()):
+            return self.settings(method, job)
+        start = file.name if file == recipe.shipped_path else str(file)
+        return self.settings(method, job) | {"pretrained": start, "pretrained_hash": ""}
 
     def setup(self, job: CellSpec) -> Setup:
         if job.dataset not in self._setups:
@@ -109,14 +118,15 @@ class PaperRun:
 
     def recipe(self, job: CellSpec) -> recipes.Recipe:
         data, profile = self.setup(job).data, self.scale.profile
-        recipe = recipe_for(job.defense, data, profile, self.settings(job.defense, job))
+        recipe = recipe_for(job.defense, data, profile, self._with_start(job.defense, job))
         return sharing_stages(recipe, defenses[job.defense].create(profile, data.family))
 
     def model(self, job: CellSpec) -> Model:
         setup = self.setup(job)
         named = partial(named_defense, dataset=setup.data, profile=self.scale.profile)
-        bare = replace(job, detector="", settings=()) if job.detector else replace(job, view="")
-        return Model(job.defense, lambda: setup.weights(self.recipe(job), named), label=job_label(bare))
+        bare = replace(job, detector="", settings=()) if job.detector else replace(job, view="", source="")
+        base = job.start and self.model(job.start)
+        return Model(job.defense, lambda: setup.weights(self.recipe(job), named), base, job_label(bare))
 
     def guard(self, job: CellSpec) -> Model:
         guard = guard_model(self.setup(job), self.model(job), job.detector, self.settings(job.detector, job))

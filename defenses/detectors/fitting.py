@@ -24,7 +24,7 @@ from rvbench.defenses.detectors.features import in_batches
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.training.data import Split, hold_out
 from rvbench.defenses.training.stage import Stage, TrainingContext
-from rvbench.defenses.weight_files import read_weights
+from rvbench.defenses.weight_files import read_weights, shipped_file
 
 
 class ScorerTraining(Defense):
@@ -61,7 +61,7 @@ class DetectorRecipe(recipes.BaseRecipe[GuardedClassifier]):
 
     @property
     def shipped_path(self) -> Path:
-        return recipes.shipped_file(f"detectors/{self.cached_path.name}")
+        return shipped_file(f"detectors/{self.cached_path.name}")
 
     def load(self, path: Path) -> GuardedClassifier:
         tensors, _ = read_weights(path)

@@ -17,7 +17,7 @@ from rvbench.core.errors import UserError
 from rvbench.core.keys import digest
 from rvbench.defenses.networks.layers import Standardize
 from rvbench.defenses.networks.vit import Attention, LearnedEmbedding
-from rvbench.defenses.weight_files import read_weights
+from rvbench.defenses.weight_files import read_weights, shipped_file
 
 _FILES = ["config.json", "model.safetensors"]
 _HEAD_WIDTH = 64  # the files do not give the number of heads, but timm's plain ViTs all have this
@@ -115,10 +115,10 @@ def _has_timms_heads(blocks: nn.Module) -> bool:
 
 
 def read_vit(source: str) -> PretrainedViT:
-    """From a weight file of rvbench, from a folder, or else from the Hugging Face hub by name."""
+    """From a weight file of rvbench or the name of a shipped one, from a folder, or else from the Hugging Face hub."""
     folder = Path(source).expanduser()
     if folder.suffix == ".safetensors":
-        tensors, description = read_weights(folder)
+        tensors, description = read_weights(folder if folder.exists() or folder.parent.name else shipped_file(source))
         return TrainedViT(source, tensors, description["sha256"][:16])
     try:
         config, weights = (((folder if folder.exists() else _download(source)) / name).read_bytes() for name in _FILES)

@@ -10,12 +10,12 @@ from PIL import Image
 import rvbench
 from helpers import ROOT, cli, linear_problem, refusal
 from rvbench.core.outputs import require_replaceable, write_output
-from rvbench.defenses import recipes
+from rvbench.defenses import weight_files
 
 MODEL, X, Y = linear_problem(2, n=12)
 SMALL = "--defense", "standard", "--n", 2
 RUN = "run", *SMALL, "--attack", "fgsm"
-(SHIPPED,) = recipes.SHIPPED.glob("standard-03*")
+(SHIPPED,) = weight_files.SHIPPED.glob("standard-03*")
 
 COMMANDS = {
     "a.npz": (*RUN, "--save-adv", "a.npz"),

@@ -3,6 +3,7 @@
 import csv
 import io
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -15,11 +16,14 @@ from rvbench.core.model import Ensemble
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 from rvbench.data import as_images, datasets, open_dataset
+from rvbench.defenses.networks import ARCHITECTURES
+from rvbench.defenses.networks.layers import Task
+from rvbench.defenses.networks.vit import ClassTokenViT
 from rvbench.defenses.weight_files import read_weights
 from rvbench.papers.experiment import load_papers
 from rvbench.records.store import Store
 from rvbench.reproduction.activity import _logged_losses
-from rvbench.reproduction.controls import LogOddsFGSM, MarginPGD, MeanLogits
+from rvbench.reproduction.controls import LogOddsFGSM, MarginPGD, MeanLogits, RandomMasks
 
 TOY = {"train_size": 16, "validation_size": 20, "batch_size": 16, "epochs": 1}
 TOY_MAE = {"pretrained": "", "grid": 2, "heads": 1, "mlp_ratio": 1, "guide_width": 2, "arch": "vit_mini"}
@@ -70,6 +74,7 @@ def test_the_masked_ensemble_is_scored_in_each_way(toy, tmp_path, monkeypatch):
     }
     counts = {column: line["scale"].split(", ")[1] for column, line in ours.items() if line["value"] != "not run"}
     assert counts == {"Standard": "n = 157", "AutoAttack 8/255": "n = 1", "A3 8/255": "n = 1"} | {
+        "AutoAttack 4/255": "n = 1",
         "PF-A3 8/255": "n = 4",
         "cifar10 at 8/255": "n = 8",
     }
@@ -81,6 +86,35 @@ def test_the_masked_ensemble_is_scored_in_each_way(toy, tmp_path, monkeypatch):
         for run in runs
     }
     assert ways == {("mae_ens", False, 2), ("mae_ens", True, 2), ("mae_ens with fixed masks", False, 1)}
+    transferred = [run for run in Store(tmp_path / "results").all("runs") if run["source"]]
+    assert {(run["defense"], run["n"]) for run in transferred} == {("mae_ens", 8)}
+    assert sorted(run["source"] for run in transferred) == ["fat"] * 2 + ["standard"] * 4
+
+
+def test_the_control_starts_from_the_fat_of_its_own_scale_and_each_row_has_its_own_model(toy, tmp_path, monkeypatch):
+    only_rows(monkeypatch, "mae", lambda row: "FAT" in row["label"])
+    monkeypatch.setitem(ARCHITECTURES, "vit_mini", partial(ClassTokenViT, grid=2, width=64, depth=1, heads=1))
+    shown, _ = reproduced(
+        "mae", TOY_MAE | {"encoder_width": 64, "mlp_ratio": 4, "epoch_size": 16}, "--table", "control"
+    )
+    rows = "FAT", "FAT, masked", "Ensemble from FAT"
+    assert all(shown["Table control", row, "Worst case"]["value"] != "not run" for row in rows)
+    assert "adapts on clean" not in shown["Table control", rows[2], "PF-A3"]["note"]
+    store, (start,) = Store(tmp_path / "results"), (tmp_path / "cache/weights").glob("fat-*.safetensors")
+    runs = {run["defense"]: run for run in store.all("runs") if run["attack"] == "cascade"}
+    draws = {name: run["outcomes"]["robust"]["draws"] for name, run in runs.items()}
+    assert draws == {"fat": 1, "fat with random masks": 2, "mae_ens": 2}
+    assert runs["mae_ens"]["provenance"]["defense_settings"]["pretrained_hash"] == read_weights(start)[1]["sha256"][:16]
+    clean = [each["observed"] for each in store.all("papers") if each["job"]["kind"] == "all_clean"]
+    assert {each["provenance"]["model_key"] for each in clean} == {r["provenance"]["model_key"] for r in runs.values()}
+
+
+def test_random_masks_hide_the_ensembles_share_of_patches_anew_in_each_pass():
+    vit = ClassTokenViT(Task(channels=1, height=8, width=8, classes=3), grid=4, width=8, depth=2, heads=1)
+    x = torch.rand(6, 1, 8, 8, requires_grad=True)
+    torch.testing.assert_close(vit.features(x, torch.randperm(16).expand(6, 16)), vit.features(x))
+    first, second = (vit.patches(torch.autograd.grad(RandomMasks(vit)(x).sum(), x)[0]).any(2) for _ in range(2))
+    assert first.sum(1).tolist() == [9] * 6 and len({tuple(row.tolist()) for row in (*first, *second)}) == 12
 
 
 def test_a_detector_is_measured_at_its_own_threshold_with_both_controls(toy, tmp_path, monkeypatch):

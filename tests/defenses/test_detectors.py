@@ -16,7 +16,7 @@ from rvbench.core.seeds import seeded
 from rvbench.core.target import Target
 from rvbench.core.threat import Threat
 from rvbench.data import open_dataset
-from rvbench.defenses import recipes
+from rvbench.defenses import recipes, weight_files
 from rvbench.defenses.detectors import Detector, detectors
 from rvbench.defenses.detectors.base import Scorer, TrainedDetector, threshold_rank
 from rvbench.defenses.detectors.fitting import DetectorRecipe
@@ -178,4 +178,4 @@ def test_threshold_rank():
 
 def test_no_shipped_detector_is_orphaned():
     trained = [name for name in detectors.names() if issubclass(detectors[name], TrainedDetector)]
-    assert sorted(path.name.partition("-")[0] for path in (recipes.SHIPPED / "detectors").iterdir()) == trained
+    assert sorted(path.name.partition("-")[0] for path in (weight_files.SHIPPED / "detectors").iterdir()) == trained

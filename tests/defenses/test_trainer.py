@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from helpers import cli_json, refusal
-from rvbench.defenses import defenses, recipes
+from rvbench.defenses import defenses, weight_files
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.standard import Standard
 from rvbench.defenses.training import checkpoints
@@ -249,7 +249,7 @@ def test_missing_weights_are_trained_once_and_never_silently():
 
 
 def test_bad_weight_files_are_named_as_such(tmp_path):
-    shipped = min(recipes.SHIPPED.glob("standard-*"))
+    shipped = min(weight_files.SHIPPED.glob("standard-*"))
     whole = shipped.read_bytes()
     flipped = bytearray(whole)
     flipped[-100] ^= 1
