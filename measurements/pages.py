@@ -25,6 +25,7 @@ PARTS: dict[str, Callable[..., str]] = {
     **{"settings": settings.by_profile, "images": settings.images, "signs": settings.signs},
     **{"worst": findings.worst, "gpu": findings.on_a_gpu, "classifiers": findings.classifiers},
     **{"scoring": findings.scoring, "detectors": findings.detectors, "ensembles": findings.ensembles},
+    **{"control": findings.control, "transferred": findings.transferred},
     **{"runs": stores.runs, "transfers": stores.transfers, "detections": stores.detections},
     **{"summary": evidence.summary, "cases": evidence.cases, "rivals": evidence.rivals, "sources": evidence.sources},
     **{"ablation": evidence.ablation, "moves": evidence.moves, "constants": evidence.constants},

@@ -53,7 +53,9 @@ def test_the_committed_records_still_answer_their_command(tmp_path, monkeypatch)
     assert " 0 job(s) left" in cli("run", "--defense", names, *flags, "--dry-run").stdout
 
 
-@pytest.mark.parametrize(("dataset", "name"), list(product(FULL_DATA, ["acn", "vanilla"])))
+@pytest.mark.parametrize(
+    ("dataset", "name"), [*product(FULL_DATA, ["acn", "vanilla"]), ("cifar10", "fat"), ("cifar10", "mae_ens")]
+)
 def test_the_shipped_medium_weights_are_those_of_the_tables(dataset, name):
     if not FULL_DATA[dataset].is_dir():
         pytest.skip(f"needs {dataset}")

@@ -55,6 +55,8 @@ def worst(defense: str) -> str:
     paper, *cell = {
         "mae_ens": ("mae", "2", "Masked ensemble", "PF-A3 8/255"),
         "fat": ("mae", "2", "FAT", "PF-A3 8/255"),
+        "masked_fat": ("mae", "control", "FAT, masked", "PF-A3"),
+        "robust_start": ("mae", "control", "Ensemble from FAT", "PF-A3"),
         "acn": ("acn", "seeds", "ACN", "PGD 0.03"),
         "vanilla": ("acn", "seeds", "Vanilla", "PGD 0.03"),
     }[defense]
@@ -66,15 +68,31 @@ def on_a_gpu(kind: str) -> str:
     return _mean(_values(_results("mae", "gpu"), *cell))
 
 
+def _classifier(results: Results, table: str, method: str, attack: str) -> dict[str, str]:
+    figures = {"Clean": _values(results, table, method, "Standard"), "PF-A3": _values(results, table, method, attack)}
+    figures["Worst case"] = _values(results, table, method, attack, is_worst=True)
+    return {"Method": method} | {f"{name}, n = {value.n:,}": _figure(value) for name, (value,) in figures.items()}
+
+
 def classifiers() -> str:
     results, rows = _results("mae"), []
     for method in (row["label"] for row in results.paper.exhibits["Table 2"].rows):
-        clean, attacked = ("2", method, "Standard"), ("2", method, "PF-A3 8/255")
-        figures = {"Clean": _values(results, *clean), "PF-A3": _values(results, *attacked)}
-        figures["Worst case"] = _values(results, *attacked, is_worst=True)
-        row = {"Method": method} | {f"{name}, n = {value.n:,}": _figure(value) for name, (value,) in figures.items()}
-        published = {"Published clean": _published(results, *clean), "Published PF-A3": _published(results, *attacked)}
-        rows.append(row | published)
+        columns = {"Published clean": "Standard", "Published PF-A3": "PF-A3 8/255"}
+        published = {heading: _published(results, "2", method, column) for heading, column in columns.items()}
+        rows.append(_classifier(results, "2", method, "PF-A3 8/255") | published)
+    return table_of(rows)
+
+
+def control() -> str:
+    methods = "FAT", "FAT, masked", "Ensemble from FAT"
+    return table_of([_classifier(_results("mae"), "control", method, "PF-A3") for method in methods])
+
+
+def transferred() -> str:
+    results, rows = _results("mae"), []
+    for way in (row["label"] for row in results.paper.exhibits["Table scoring-transfer"].rows):
+        values = {eps: _values(results, "scoring-transfer", way, eps)[0] for eps in ("4/255", "8/255")}
+        rows.append({"Examples": way, "n": str(values["8/255"].n)} | {eps: _figure(v) for eps, v in values.items()})
     return table_of(rows)
 
 
