@@ -30,7 +30,7 @@ def stored_run(store, name, attack, eps, robust, clean=None, *, model=None, own=
     run |= accuracy_fields(outcomes(robust)) | fields
     run["outcomes"] = {"clean": outcomes(clean).to_json(), "robust": outcomes(robust).to_json()}
     run["provenance"] = {"model_key": model, "weights_sha256": model, "data_sha256": digest(run["dataset"], n)}
-    settings = {"pretrained_hash": "0"} if run["profile"] == "medium" else {}
+    settings = {"pretrained_hash": "0"} | run["defense_changes"] if run["profile"] == "medium" else {}
     run["provenance"] |= {
         "defense_settings": None if own else settings,
         "includes_eps": None,

@@ -125,7 +125,7 @@ class PaperRun:
         setup = self.setup(job)
         named = partial(named_defense, dataset=setup.data, profile=self.scale.profile)
         bare = replace(job, detector="", settings=()) if job.detector else replace(job, view="", source="")
-        base = job.start and self.model(job.start)
+        base = self.model(job.start) if job.start else None
         return Model(job.defense, lambda: setup.weights(self.recipe(job), named), base, job_label(bare))
 
     def guard(self, job: CellSpec) -> Model:

@@ -55,8 +55,7 @@ def worst(defense: str) -> str:
     paper, *cell = {
         "mae_ens": ("mae", "2", "Masked ensemble", "PF-A3 8/255"),
         "fat": ("mae", "2", "FAT", "PF-A3 8/255"),
-        "masked_fat": ("mae", "control", "FAT, masked", "PF-A3"),
-        "robust_start": ("mae", "control", "Ensemble from FAT", "PF-A3"),
+        "robust_start": ("mae", "control", "Ensemble from FAT", "cascade"),
         "acn": ("acn", "seeds", "ACN", "PGD 0.03"),
         "vanilla": ("acn", "seeds", "Vanilla", "PGD 0.03"),
     }[defense]
@@ -68,24 +67,29 @@ def on_a_gpu(kind: str) -> str:
     return _mean(_values(_results("mae", "gpu"), *cell))
 
 
-def _classifier(results: Results, table: str, method: str, attack: str) -> dict[str, str]:
-    figures = {"Clean": _values(results, table, method, "Standard"), "PF-A3": _values(results, table, method, attack)}
-    figures["Worst case"] = _values(results, table, method, attack, is_worst=True)
-    return {"Method": method} | {f"{name}, n = {value.n:,}": _figure(value) for name, (value,) in figures.items()}
+def _counted(figures: dict[str, list[Value]]) -> dict[str, str]:
+    return {f"{name}, n = {value.n:,}": _figure(value) for name, (value,) in figures.items()}
 
 
 def classifiers() -> str:
     results, rows = _results("mae"), []
     for method in (row["label"] for row in results.paper.exhibits["Table 2"].rows):
-        columns = {"Published clean": "Standard", "Published PF-A3": "PF-A3 8/255"}
-        published = {heading: _published(results, "2", method, column) for heading, column in columns.items()}
-        rows.append(_classifier(results, "2", method, "PF-A3 8/255") | published)
+        clean, attacked = ("2", method, "Standard"), ("2", method, "PF-A3 8/255")
+        figures = {"Clean": _values(results, *clean), "PF-A3": _values(results, *attacked)}
+        figures["Worst case"] = _values(results, *attacked, is_worst=True)
+        published = {"Published clean": _published(results, *clean), "Published PF-A3": _published(results, *attacked)}
+        rows.append({"Method": method} | _counted(figures) | published)
     return table_of(rows)
 
 
 def control() -> str:
-    methods = "FAT", "FAT, masked", "Ensemble from FAT"
-    return table_of([_classifier(_results("mae"), "control", method, "PF-A3") for method in methods])
+    results, rows = _results("mae"), []
+    (start,) = _values(results, "control", "FAT", "cascade")
+    for method in ("FAT", "FAT, masked", "Ensemble from FAT"):
+        clean, robust = (_values(results, "control", method, column) for column in ("Standard", "cascade"))
+        change = DASH if method == "FAT" else percent(*difference([(robust[0], start)]))
+        rows.append({"Model": method} | _counted({"Clean": clean, "cascade": robust}) | {"Change from FAT": change})
+    return table_of(rows)
 
 
 def transferred() -> str:

@@ -219,13 +219,21 @@ def test_a_verdict_names_its_measure_and_both_models(store):
     assert found in cli("tables", "acn").stdout
 
 
-@pytest.mark.parametrize(("profile", "expected"), [("small", "fails"), ("medium", "not tested")])
-def test_a_start_from_features_that_are_not_robust_leaves_robustness_untested(store, profile, expected):
+@pytest.mark.parametrize(
+    ("profile", "table", "claim", "expected"),
+    [
+        ("small", "Table 2", "The masked ensemble beats every baseline on robust", "fails"),
+        ("medium", "Table control", "The masked ensemble beats every baseline on robust", "fails"),
+        ("small", "Figure 6", "Masking 45%", "fails"),
+        ("medium", "Figure 6", "Masking 45%", "not tested"),
+    ],
+)
+def test_a_start_from_features_that_are_not_robust_leaves_robustness_untested(store, profile, table, claim, expected):
     def right(job):
-        return first_right(50 if job.defense == "mae_ens" else 90)
+        return first_right(50 if job.defense == "mae_ens" and dict(job.settings).get("mask_ratio") != 0.8 else 90)
 
-    fill(store, "mae", "Table 2", right, right, profile=profile)
-    assert verdicts("mae", "The masked ensemble beats every baseline on robust")[0] == [expected] * 2
+    fill(store, "mae", table, right, right, profile=profile)
+    assert verdicts("mae", claim)[0] == [expected] * 2
 
 
 def rows_of(text):

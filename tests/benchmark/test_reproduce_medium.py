@@ -73,7 +73,7 @@ def test_the_masked_ensemble_is_scored_in_each_way(toy, tmp_path, monkeypatch):
         column: line for (table, row, column), line in shown.items() if (table, row) == ("Table 2", "Masked ensemble")
     }
     counts = {column: line["scale"].split(", ")[1] for column, line in ours.items() if line["value"] != "not run"}
-    assert counts == {"Standard": "n = 157", "AutoAttack 8/255": "n = 1", "A3 8/255": "n = 1"} | {
+    assert counts == {"Standard": "n = 157", "AutoAttack 8/255": "n = 1"} | {
         "AutoAttack 4/255": "n = 1",
         "PF-A3 8/255": "n = 4",
         "cifar10 at 8/255": "n = 8",
@@ -98,8 +98,8 @@ def test_the_control_starts_from_the_fat_of_its_own_scale_and_each_row_has_its_o
         "mae", TOY_MAE | {"encoder_width": 64, "mlp_ratio": 4, "epoch_size": 16}, "--table", "control"
     )
     rows = "FAT", "FAT, masked", "Ensemble from FAT"
-    assert all(shown["Table control", row, "Worst case"]["value"] != "not run" for row in rows)
-    assert "adapts on clean" not in shown["Table control", rows[2], "PF-A3"]["note"]
+    assert all(shown["Table control", row, "cascade"]["value"] != "not run" for row in rows)
+    assert "adapts on clean" not in shown["Table control", rows[2], "cascade"]["note"]
     store, (start,) = Store(tmp_path / "results"), (tmp_path / "cache/weights").glob("fat-*.safetensors")
     runs = {run["defense"]: run for run in store.all("runs") if run["attack"] == "cascade"}
     draws = {name: run["outcomes"]["robust"]["draws"] for name, run in runs.items()}
