@@ -88,7 +88,9 @@ def control() -> str:
     for method in ("FAT", "FAT, masked", "Ensemble from FAT"):
         clean, robust = (_values(results, "control", method, column) for column in ("Standard", "cascade"))
         change = DASH if method == "FAT" else percent(*difference([(robust[0], start)]))
-        rows.append({"Model": method} | _counted({"Clean": clean, "cascade": robust}) | {"Change from FAT": change})
+        row = {"Model": method} | _counted({"Clean": clean, "cascade": robust}) | {"Change from FAT": change}
+        unaware = results.under_protocol(_cells(results, "control", method, "AutoAttack")[0].spec)
+        rows.append(row | {f"AutoAttack, n = {results.paper.plans['medium'].images['autoattack']}": _figure(unaware)})
     return table_of(rows)
 
 

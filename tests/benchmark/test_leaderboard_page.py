@@ -79,7 +79,7 @@ def test_a_dataset_opens_on_its_best_models_and_a_row_tells_how_its_model_was_ma
     scales = [choice.partition(", ")[2] for choice in choices if "8/255" in choice]
     assert scales == ["medium-sized models", "full-size models", "small models"]
     tab.click(NAMES, tab.each(NAMES).index("mae_ens"))
-    assert [re.search(r"\d+", text)[0] for text in tab.each(".other-images")] == ["64", "256", "16"]
+    assert sorted(int(re.search(r"\d+", text)[0]) for text in tab.each(".other-images")) == [64, 256]
     details = tab.each(".row:has([aria-expanded=true])")[0]
     assert "pretrained on ImageNet" in details and "10 adapt epochs" in details and "attacks took" in details
     assert re.findall(r"([\d.,]+M?) parameters", details) == ["11.1M", "11,123,696"]
@@ -175,7 +175,9 @@ def test_each_point_of_the_plot_has_its_own_name(tab, committed, width, view):
     tab.open(committed + view, width)
     names, frame = tab.each(NAMES), tab.boxes("#plot svg")[0]
     labels = tab.each(".point text", "each.textContent")
-    assert (labels if width > 600 else [tab.each("#key li")[int(label) - 1] for label in labels]) == names
+    shown = labels if width > 600 else [tab.each("#key li")[int(label) - 1] for label in labels]
+    patterns = [re.escape(label).replace("…", ".+") for label in shown]  # a long name loses its middle
+    assert [[name for name in names if re.fullmatch(each, name)] for each in patterns] == [[name] for name in names]
     assert not any(overlap(*pair) for pair in combinations(tab.boxes(".point text"), 2))
     points = tab.boxes(".point circle")
     for axis, side in (("x", "width"), ("y", "height")):

@@ -342,7 +342,8 @@ def test_medium_runs_what_its_budget_allows():
     jobs = {job for exhibit in paper.exhibits.values() for job in exhibit.jobs(scale) if not job.detector}
     counts = {job.attack or job.kind: paper.image_count(scale, job) for job in jobs}
     assert (counts["all_clean"], counts["cascade"], counts["pf_a3"]) == (10_000, 512, 256)
-    assert {job.defense for job in jobs if job.attack in ("autoattack", "a3")} == {"mae_ens", "pgd_at"}
+    costly = {(job.attack, job.defense) for job in jobs if job.attack in ("autoattack", "a3") and not job.view}
+    assert costly == {("autoattack", "mae_ens"), ("autoattack", "pgd_at"), ("a3", "pgd_at")}
     assert {job.defense for job in jobs if job.dataset != "cifar10"} == {"mae_ens", "pgd_at", "fat"}
     assert {job.dataset for job in jobs} == {"cifar10", "cifar100"}
     assert {paper.image_count(scale, job) for job in paper.exhibits["Figure 7"].jobs(scale)} == {256}
