@@ -46,12 +46,6 @@ class CellSpec:
         scored = "" if self.view in ONLY_FOR_CRAFTING else self.view
         return replace(self, attack=STRONGEST, attack_settings=(), view=scored, source="")
 
-    @property
-    def start(self) -> "CellSpec | None":
-        """In a cell, the setting `pretrained` names a defense, and stands for its weights at the same scale."""
-        name = dict(self.settings).get("pretrained")
-        return replace(self, defense=name, settings=(), view="", source="") if name else None
-
     def keyed_fields(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value or name not in _ADDED}
 

@@ -195,9 +195,8 @@ class Results:
             return []
         records = filter(None, map(self.record, specs))
         used = [record.get("provenance", {}).get("defense_settings") or {} for record in records]
-        if not used:
-            return [departure.applies_to({departure.setting: True, **dict(spec.settings)}) for spec in specs]
-        return list(map(departure.applies_to, used))
+        planned = [{departure.setting: True, **dict(spec.settings)} for spec in specs]
+        return list(map(departure.applies_to, used or planned))
 
     def _on_fewer_images(self, run: Json, model_keys: Container[str]) -> list[Json]:
         """This scale's costly attacks on the same model and threat, whose images are among those of `run`."""

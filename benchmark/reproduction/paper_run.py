@@ -35,10 +35,16 @@ def _attack_type(name: str) -> type[Attack]:
     return controls.ATTACKS.get(name) or attacks[name]
 
 
+def _start(job: CellSpec) -> CellSpec | None:
+    """Where a cell's setting `pretrained` names a defense, it stands for that one's weights at the same scale."""
+    name = dict(job.settings).get("pretrained")
+    return replace(job, defense=name, settings=(), view="", source="") if name and defenses.knows(name) else None
+
+
 def methods_of(jobs: Iterable[CellSpec]) -> dict[str, type[Method]]:
     methods: dict[str, type[Method]] = {}
     for job in jobs:
-        methods |= {name: defenses[name] for name in (job.defense, job.source, job.start and job.start.defense) if name}
+        methods |= {name: defenses[name] for name in (job.defense, job.source, (_start(job) or job).defense) if name}
         methods |= {job.attack: _attack_type(job.attack)} if job.attack else {}
         if job.detector:
             methods |= {job.detector: detectors[job.detector]} | {name: attacks[name] for name in AWARE_ATTACKS}
@@ -61,7 +67,8 @@ class PaperRun:
 
     def settings(self, method: str, job: CellSpec) -> dict[str, Any]:
         own = dict(job.settings) if method == (job.detector or job.defense) else {}
-        own.pop("pretrained", None)  # see `_with_start`
+        if _start(job):
+            own.pop("pretrained", None)  # see `_with_start`
         own |= dict(job.attack_settings) if method == job.attack else {}
         fixed, typed = {**self.paper.attack_settings.get(method, {}), **own}, self.overrides.get(method, {})
         if clashes := sorted(fixed.keys() & typed.keys()):
@@ -83,7 +90,7 @@ class PaperRun:
 
     def _with_start(self, method: str, job: CellSpec) -> dict[str, Any]:
         """The settings, with the weights that the job starts from. A dry run may lack those."""
-        recipe = job.start and self.recipe(job.start)
+        recipe = self.recipe(earlier) if (earlier := _start(job)) else None
         if not recipe or not (file := recipe.existing_file()):
             return self.settings(method, job)
         start = file.name if file == recipe.shipped_path else str(file)
@@ -125,7 +132,7 @@ class PaperRun:
         setup = self.setup(job)
         named = partial(named_defense, dataset=setup.data, profile=self.scale.profile)
         bare = replace(job, detector="", settings=()) if job.detector else replace(job, view="", source="")
-        base = self.model(job.start) if job.start else None
+        base = self.model(start) if (start := _start(job)) else None
         return Model(job.defense, lambda: setup.weights(self.recipe(job), named), base, job_label(bare))
 
     def guard(self, job: CellSpec) -> Model:

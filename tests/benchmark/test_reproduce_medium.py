@@ -20,10 +20,12 @@ from rvbench.defenses.networks import ARCHITECTURES
 from rvbench.defenses.networks.layers import Task
 from rvbench.defenses.networks.vit import ClassTokenViT
 from rvbench.defenses.weight_files import read_weights
+from rvbench.papers.cells import CellSpec
 from rvbench.papers.experiment import load_papers
 from rvbench.records.store import Store
 from rvbench.reproduction.activity import _logged_losses
 from rvbench.reproduction.controls import LogOddsFGSM, MarginPGD, MeanLogits, RandomMasks
+from rvbench.reproduction.paper_run import PaperRun
 
 TOY = {"train_size": 16, "validation_size": 20, "batch_size": 16, "epochs": 1}
 TOY_MAE = {"pretrained": "", "grid": 2, "heads": 1, "mlp_ratio": 1, "guide_width": 2, "arch": "vit_mini"}
@@ -107,6 +109,13 @@ def test_the_control_starts_from_the_fat_of_its_own_scale_and_each_row_has_its_o
     assert runs["mae_ens"]["provenance"]["defense_settings"]["pretrained_hash"] == read_weights(start)[1]["sha256"][:16]
     clean = [each["observed"] for each in store.all("papers") if each["job"]["kind"] == "all_clean"]
     assert {each["provenance"]["model_key"] for each in clean} == {r["provenance"]["model_key"] for r in runs.values()}
+
+
+@pytest.mark.parametrize("source", ["", "timm/vit_small_patch16_224"])
+def test_a_cell_keeps_a_start_that_is_no_defense(source):
+    (paper,) = load_papers("mae")
+    job = CellSpec(kind="robust", dataset="cifar10", defense="fat", eps=0.1, settings=(("pretrained", source),))
+    assert PaperRun(paper, paper.scale("medium"), {}).settings("fat", job) == {"pretrained": source}
 
 
 def test_random_masks_hide_the_ensembles_share_of_patches_anew_in_each_pass():
